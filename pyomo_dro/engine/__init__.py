@@ -1,0 +1,1 @@
+"""Optimisation on arrays with HiGHS. Knows no Pyomo."""

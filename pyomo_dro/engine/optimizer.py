@@ -1,0 +1,90 @@
+"""What every solution method offers. Everything here minimises: a loss is sense x objective."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Literal, Protocol, TypeAlias
+
+import numpy as np
+
+from pyomo_dro.arrays import Bools, Floats
+
+if TYPE_CHECKING:
+    from pyomo_dro.sets.divergences import Divergence
+
+Status: TypeAlias = Literal["optimal", "locally_optimal", "time_limit", "interrupted", "stalled"]
+
+
+@dataclass(frozen=True)
+class Effort:
+    """When to stop, and whom to tell meanwhile."""
+
+    tol: float = 1e-6  # on `relative_gap`
+    deadline: float = math.inf  # on `time.monotonic`
+    report: Callable[[float], None] | None = None  # called with the gap after each round
+
+    @property
+    def seconds_left(self) -> float:
+        return max(self.deadline - time.monotonic(), 0.0)
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """A decision in every scenario. Where it has no feasible recourse, the loss is infinite."""
+
+    losses: Floats  # the whole objective, first stage included
+    terms: Floats  # expectations x scenarios: first + term, as each constraint is written
+
+
+@dataclass(frozen=True)
+class Optimum:
+    x: Floats  # in the order of `Problem.decisions`
+    value: float  # weights @ losses
+    bound: float  # proven; -inf if there is none
+    gap: float
+    status: Status
+    losses: Floats
+    weights: Floats
+    terms: Floats
+    # For each expectation, without a divergence: the optimum also minimises
+    # weights @ (losses + multipliers @ terms). Positive at an upper side, negative at a lower.
+    multipliers: Floats = field(default_factory=lambda: np.empty(0))
+    method: str = ""
+
+
+class Optimizer(Protocol):
+    """A compiled problem. It keeps what it learns, so later calls are faster than the first."""
+
+    def minimise(
+        self,
+        divergence: Divergence | None,
+        probabilities: Floats,
+        effort: Effort,
+        *,
+        start: Floats | None = None,
+        among: Bools | None = None,
+    ) -> Optimum:
+        """Minimise the worst case around `probabilities`, or with no divergence their average.
+
+        The divergence is already sized. A scenario of probability zero keeps its constraints,
+        unless `among` leaves it out; `losses` still covers every scenario. Raises
+        `InfeasibleError`, `UnboundedError`, `SolverError` or `TimeLimitError`.
+        """
+
+    def evaluate(self, x: Floats, multipliers: Floats | None = None) -> Evaluation:
+        """Each scenario alone, with the recourse that minimises loss + multipliers @ terms."""
+
+    def recourse(self, optimum: Optimum) -> list[Floats]:
+        """The recourse behind the latest optimum: members x variables, for each template."""
+
+
+def relative_gap(value: float, bound: float, losses: Floats, weights: Floats) -> float:
+    """The gap over |value|. A value that cancels to nearly zero is measured by its losses."""
+    if value <= bound:
+        return 0.0
+    used = weights > 0
+    size = max(abs(value), 1e-3 * float(weights[used] @ np.abs(losses[used])))
+    return (value - bound) / size if size > 0 else math.inf

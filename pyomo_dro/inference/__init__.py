@@ -1,0 +1,1 @@
+"""Intervals, evaluation, tuning and coverage, built on `Optimizer` alone."""

@@ -1,0 +1,1 @@
+"""Declarations and readers, all ending in one description: `problem.Problem`."""

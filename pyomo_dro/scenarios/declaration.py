@@ -1,0 +1,72 @@
+"""What a model remembers: its declaration, and the transformations applied to it.
+
+It lives in the model's private data, which Pyomo clones and pickles with the model. Rules are
+evaluated when they are declared, since a lambda can be neither remapped nor pickled.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from pyomo.core.base.block import BlockData
+
+from pyomo_dro.errors import ModelError
+from pyomo_dro.scenarios.problem import Expression, Model
+
+SCOPE = "pyomo_dro"
+
+
+@dataclass
+class Samples:
+    """A one-scenario model. The tables are the user's own, and are read at each use."""
+
+    samples: Any
+    probabilities: Any
+    sample_size: float | None
+    first_stage: list[Any]
+
+
+@dataclass
+class Scenarios:
+    """A model that writes out every scenario."""
+
+    labels: list[Any]
+    index_set: Any  # the Pyomo Set of the labels, if there is one
+    outcomes: list[Expression]
+    probabilities: Any
+    sample_size: float | None
+    first_stage: list[Any] | None
+    uncertain: list[Any]
+    nominal: list[Any]
+
+
+@dataclass
+class Applied:
+    """What the transformations have done, so that the original can still be read."""
+
+    block: Any  # holds every new component
+    deactivated: list[Any]  # the ConstraintData and ObjectiveData that the block replaces
+    divergence: Any = None
+    perturbation: Any = None
+
+
+@dataclass
+class Record:
+    declaration: Samples | Scenarios | None = None
+    # (ConstraintData, a term for each scenario); None in a one-scenario model
+    expectations: list[tuple[Any, list[Expression] | None]] = field(default_factory=list)
+    applied: Applied | None = None
+    source: Any = None  # what a reader needs to rebuild the scenarios from other data
+
+
+def record_of(model: Model) -> Record:
+    if not isinstance(model, BlockData):
+        raise ModelError(f"Expected a Pyomo ConcreteModel, not {type(model).__name__}.")
+    if not model.is_constructed():
+        raise ModelError(
+            f"Model '{model.name}' is abstract. Call create_instance(...) first, and declare the "
+            "scenarios on the instance."
+        )
+    record: Record = model.private_data(scope=SCOPE).setdefault("record", Record())
+    return record

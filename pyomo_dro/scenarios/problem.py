@@ -1,0 +1,115 @@
+"""The one description of a two-stage problem, in Pyomo's own expressions.
+
+    optimise   cost(x) + sum_i p_i outcome_i(x, y_i)
+    subject to rows(x), each scenario's rows(x, y_i),
+               lower_k <= first_k(x) + sum_i p_i term_ik(x, y_i) <= upper_k
+
+A description only points into the user's model and never changes it. A rewrite returns a new
+one, and may use variables that belong to no model.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+
+import numpy as np
+import pandas as pd
+
+from pyomo_dro.arrays import Floats, Ints
+
+if TYPE_CHECKING:
+    from pyomo_dro.scenarios.linear import ScenarioTerms
+
+Expression: TypeAlias = Any  # a Pyomo expression, component or number
+Variable: TypeAlias = Any  # a VarData
+Model: TypeAlias = Any  # a ConcreteModel, or an instance of an AbstractModel
+
+
+class Row(NamedTuple):
+    """A constraint outside any model. A `ConstraintData` serves wherever a `Row` does."""
+
+    name: str
+    expr: Expression
+
+
+class Column(NamedTuple):
+    """One uncertain number of a scenario."""
+
+    param: Any  # the ParamData that stands for it in the template
+    name: str  # as users write it: "demand[fish]"
+    component: str  # "demand"
+
+
+@dataclass
+class Template:
+    """Scenarios that share their expressions, and differ only in the values of `columns`.
+
+    A one-scenario model is one template with n members. A written-out model is n templates with
+    one member each, and no columns until a perturbation asks for them.
+    """
+
+    members: Ints  # positions in `Problem.labels`
+    variables: list[Variable]  # the recourse; bounds may hold the columns' Params
+    rows: list[Row]
+    outcome: Expression  # in the objective's own sense
+    terms: list[Expression]  # one for each of `Problem.expectations`
+    columns: list[Column] = field(default_factory=list)
+    data: Floats = field(default_factory=lambda: np.empty((1, 0)))  # members x columns
+
+
+@dataclass
+class Expectation:
+    """lower <= first + E[term] <= upper; a missing side is infinite."""
+
+    source: Any  # the user's ConstraintData, or a Row
+    first: Expression
+    lower: float
+    upper: float
+
+
+@dataclass
+class Problem:
+    model: Model
+    objective: Any  # the user's ObjectiveData
+    sense: int  # 1 to minimise, -1 to maximise
+    decisions: list[Variable]  # the first stage: the order of every decision vector
+    cost: Expression  # the objective's first-stage part
+    rows: list[Row]  # on the first stage alone
+    templates: list[Template]
+    labels: pd.Index
+    probabilities: Floats
+    sample_size: float | None  # None: unequal probabilities, and none declared
+    expectations: list[Expectation] = field(default_factory=list)
+    nominal: list[Row] = field(default_factory=list)  # tie scenarios, and are kept as written
+    # (copy, decision): first-stage copies that the non-anticipativity rows in `links` make equal.
+    # Expressions may use either; `decisions` and `rows` hold no copy and no link.
+    copies: list[tuple[Variable, Variable]] = field(default_factory=list)
+    links: list[Row] = field(default_factory=list)
+    written_out: bool = False  # the templates' variables and rows are the model's own, one to one
+    # The linear terms, if describing the model has read them already. `replace` drops them.
+    terms_read: ScenarioTerms | None = field(default=None, init=False, repr=False)
+
+    @property
+    def size(self) -> int:
+        return len(self.probabilities)
+
+    def subset(self, positions: Ints) -> Problem:
+        """The problem on these distinct scenarios alone, without rows that tie scenarios."""
+        renumbered = np.full(self.size, -1)
+        renumbered[positions] = np.arange(len(positions))
+        templates = []
+        for template in self.templates:
+            members = renumbered[template.members]
+            kept = members >= 0
+            if kept.any():
+                templates.append(replace(template, members=members[kept], data=template.data[kept]))
+        mass = self.probabilities[positions]
+        return replace(
+            self,
+            templates=templates,
+            labels=self.labels[positions],
+            probabilities=mass / mass.sum(),
+            sample_size=self.sample_size and self.sample_size * len(positions) / self.size,
+            nominal=[],
+        )

@@ -1,0 +1,1 @@
+"""Divergence balls and perturbation sets. NumPy only."""

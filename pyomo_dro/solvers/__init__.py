@@ -1,0 +1,1 @@
+"""Compiles a problem for the engine, or drives a Pyomo solver."""

@@ -1,0 +1,1 @@
+"""Rewrites: Pyomo in, Pyomo out."""
