@@ -12,16 +12,39 @@ from pyomo_dro.errors import (
     UnboundedError,
     UnsupportedError,
 )
+from pyomo_dro.sets.divergences import (
+    KL,
+    ChiSquare,
+    CressieRead,
+    CVaR,
+    Divergence,
+    EmpiricalLikelihood,
+    Hellinger,
+    Neyman,
+    TotalVariation,
+)
+from pyomo_dro.sets.extremes import best_case, worst_case
 
 __all__ = [
+    "KL",
+    "CVaR",
+    "ChiSquare",
+    "CressieRead",
     "DROError",
     "DataError",
+    "Divergence",
+    "EmpiricalLikelihood",
+    "Hellinger",
     "InfeasibleError",
     "LimitError",
     "ModelError",
+    "Neyman",
     "OptionError",
     "SolverError",
     "TimeLimitError",
+    "TotalVariation",
     "UnboundedError",
     "UnsupportedError",
+    "best_case",
+    "worst_case",
 ]
