@@ -12,6 +12,7 @@ from pyomo_dro.errors import (
     UnboundedError,
     UnsupportedError,
 )
+from pyomo_dro.scenarios.declare import declare_expectation, declare_samples, declare_scenarios
 from pyomo_dro.sets.divergences import (
     KL,
     ChiSquare,
@@ -46,5 +47,8 @@ __all__ = [
     "UnboundedError",
     "UnsupportedError",
     "best_case",
+    "declare_expectation",
+    "declare_samples",
+    "declare_scenarios",
     "worst_case",
 ]

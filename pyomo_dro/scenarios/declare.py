@@ -1,0 +1,219 @@
+"""The declarations. They record what is uncertain, and change nothing else in the model.
+
+Data is checked here. The model's structure is checked at each use, since it may still change.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import pandas as pd
+from pyomo.common.numeric_types import native_numeric_types
+from pyomo.core.base import Constraint, Param, Var
+from pyomo.core.base.indexed_component_slice import IndexedComponent_slice
+from pyomo.core.base.set import SetData
+
+from pyomo_dro.errors import DataError, ModelError, OptionError
+from pyomo_dro.scenarios.declaration import Record, Samples, Scenarios, record_of
+from pyomo_dro.scenarios.probabilities import (
+    by_scenario,
+    check_sample_size,
+    is_keyed,
+    read_probabilities,
+    storable,
+)
+from pyomo_dro.scenarios.problem import Expression, Model
+from pyomo_dro.scenarios.samples import read_table
+
+
+def declare_samples(
+    model: Model,
+    samples: Any,
+    *,
+    first_stage: Any = None,
+    probabilities: Any = None,
+    sample_size: float | None = None,
+) -> Model:
+    """Declare that the model is one scenario, with its data in mutable Params. Returns the model.
+
+    `samples` maps each Param's name to a table with a row for each sample, or is one DataFrame
+    with columns such as "price" and "demand[fish]". `first_stage` lists the variables that are
+    chosen before the data is known; all others are recourse.
+    """
+    record = _open_record(model)
+    if first_stage is None and any(not var.fixed for var in model.component_data_objects(Var)):
+        raise OptionError(
+            "Say which variables are chosen before the data is known, as in "
+            "first_stage=[model.order]. If there are none, pass first_stage=[]."
+        )
+    check_sample_size(sample_size)
+    labels = read_table(model, samples).labels
+    probabilities = storable(model, probabilities, labels)
+    read_probabilities(model, probabilities, labels)
+    variables = components(model, first_stage, Var, "first_stage=")
+    if not isinstance(record.declaration, Samples):
+        record.expectations = []
+    record.declaration = Samples(samples, probabilities, sample_size, variables)
+    record.source = None
+    return model
+
+
+def declare_scenarios(
+    model: Model,
+    outcome: Any,
+    *,
+    scenarios: Iterable[Any] | None = None,
+    probabilities: Any = None,
+    first_stage: Any = None,
+    uncertain: Any = None,
+    nominal: Any = None,
+    sample_size: float | None = None,
+) -> Model:
+    """Declare the scenarios of a model that writes them all out. Returns the model.
+
+    `outcome` is each scenario's term in the objective, before it is weighted: an indexed
+    Expression or Var, a mapping, or a rule (model, scenario). `uncertain` lists the mutable Params
+    that a perturbation moves, and `nominal` the constraints that tie scenarios and stay as written.
+    """
+    record = _open_record(model)
+    check_sample_size(sample_size)
+    index = _scenario_index(outcome, scenarios, probabilities)
+    labels = list(index)
+    if not labels:
+        raise DataError("There are no scenarios. Declare at least one.")
+    if len(set(labels)) < len(labels):
+        raise DataError("scenarios= names a scenario twice. Give each its own label.")
+    probabilities = storable(model, probabilities, labels)
+    read_probabilities(model, probabilities, pd.Index(labels, tupleize_cols=False))
+    params = components(model, uncertain, Param, "uncertain=")
+    for param in params:
+        if not param.parent_component().mutable:
+            raise ModelError(
+                f"Param '{param.name}' is immutable, so Pyomo has already turned it into numbers. "
+                "Declare it with mutable=True, or use dro.from_builder."
+            )
+    declaration = Scenarios(
+        labels=labels,
+        index_set=index if isinstance(index, SetData) else None,
+        outcomes=_expressions(model, outcome, labels, "outcome="),
+        probabilities=probabilities,
+        sample_size=sample_size,
+        first_stage=(
+            None if first_stage is None else components(model, first_stage, Var, "first_stage=")
+        ),
+        uncertain=params,
+        nominal=components(model, nominal, Constraint, "nominal="),
+    )
+    if getattr(record.declaration, "labels", None) != labels:
+        record.expectations = []
+    record.declaration, record.source = declaration, None
+    return model
+
+
+def declare_expectation(model: Model, constraint: Any, term: Any = None) -> Model:
+    """Declare that a constraint limits an expected value. Returns the model.
+
+    In a written-out model, `term` gives each scenario's part of the constraint, as `outcome` does
+    for the objective; for an indexed constraint, a rule also takes its index: (model, scenario,
+    *index). In a one-scenario model the constraint then holds on average, not in each sample.
+    """
+    record = _open_record(model)
+    declaration = record.declaration
+    if declaration is None:
+        raise ModelError("Call dro.declare_scenarios or dro.declare_samples first.")
+    if isinstance(declaration, Samples) and term is not None:
+        raise OptionError("In a one-scenario model the constraint is its own term: omit term=.")
+    if isinstance(declaration, Scenarios) and term is None:
+        raise OptionError(
+            "Say what each scenario adds to the constraint, as in term=lambda m, s: m.short[s]."
+        )
+    rows = entries(components(model, constraint, Constraint, "The constraint"))
+    declared: list[tuple[Any, list[Expression] | None]] = []
+    for row in rows:
+        terms = None
+        if isinstance(declaration, Scenarios):
+            rule = term if len(rows) == 1 else _rule_at(term, row)
+            terms = _expressions(model, rule, declaration.labels, "term=")
+        declared.append((row, terms))
+    replaced = set(map(id, rows))
+    kept = [item for item in record.expectations if id(item[0]) not in replaced]
+    record.expectations = kept + declared
+    return model
+
+
+def _rule_at(term: Any, row: Any) -> Any:
+    index = row.index() if isinstance(row.index(), tuple) else (row.index(),)
+    if is_keyed(term) or not callable(term):
+        raise OptionError(
+            f"Constraint '{row.parent_component().name}' is indexed: pass a rule "
+            "term=lambda m, s, j: ..., or declare its entries one by one."
+        )
+    return lambda model, scenario: term(model, scenario, *index)
+
+
+def _open_record(model: Model) -> Record:
+    record = record_of(model)
+    if record.applied is not None:
+        raise ModelError(
+            "This model has been transformed already. Declare everything first, and use "
+            "create_using to keep the original."
+        )
+    return record
+
+
+def _scenario_index(outcome: Any, scenarios: Any, probabilities: Any) -> Any:
+    if scenarios is not None:
+        if isinstance(scenarios, str) or not isinstance(scenarios, Iterable):
+            raise OptionError("scenarios= must be a Set, or a list of the scenarios' labels.")
+        return (
+            scenarios.index_set()
+            if hasattr(scenarios, "index_set") and is_keyed(scenarios)
+            else scenarios
+        )
+    for source in (outcome, probabilities):
+        if is_keyed(source):
+            return source.index_set() if hasattr(source, "index_set") else source.keys()
+    if isinstance(outcome, list | tuple):
+        return range(len(outcome))
+    raise OptionError("Say what the scenarios are, as in scenarios=model.S.")
+
+
+def _expressions(model: Model, source: Any, labels: list[Any], what: str) -> list[Expression]:
+    items = by_scenario(model, source, labels, what)
+    for label, item in zip(labels, items, strict=True):
+        if item.__class__ in native_numeric_types or isinstance(item, float):
+            continue
+        if not getattr(item, "is_numeric_type", bool)() or item.is_indexed():
+            raise ModelError(
+                f"{what} gives {type(item).__name__} for scenario {label!r}. It must give a "
+                "number or a Pyomo expression."
+            )
+    return items
+
+
+def components(model: Model, given: Any, ctype: type, what: str) -> list[Any]:
+    """A flat list from components, their names, slices, or any nesting of those."""
+    if given is None:
+        return []
+    found = model.find_component(given) if isinstance(given, str) else given
+    if not isinstance(found, IndexedComponent_slice) and hasattr(found, "ctype"):
+        if found.ctype is not ctype:
+            raise OptionError(f"{what} takes {ctype.__name__}s, and '{found.name}' is not one.")
+        block = found.parent_block()
+        while block is not None and block is not model:
+            block = block.parent_block()
+        if block is None:
+            raise OptionError(
+                f"{what} has '{found.name}' from another model. Pass this model's own, or its name."
+            )
+        return [found]
+    if isinstance(given, str) or not isinstance(found, Iterable):
+        raise OptionError(f"{what} has {given!r}, which is not a {ctype.__name__} of the model.")
+    return [item for part in found for item in components(model, part, ctype, what)]
+
+
+def entries(listed: list[Any]) -> list[Any]:
+    """The distinct entries of components that may be indexed."""
+    flat = (entry for item in listed for entry in (item.values() if item.is_indexed() else (item,)))
+    return list({id(entry): entry for entry in flat}.values())

@@ -1,0 +1,135 @@
+"""Describes a model that is one scenario, with its data in mutable Params."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from pyomo.common.numeric_types import native_types
+
+from pyomo_dro.errors import DataError, ModelError
+from pyomo_dro.scenarios.contents import Contents, body_and_limits
+from pyomo_dro.scenarios.declaration import Samples
+from pyomo_dro.scenarios.declare import entries
+from pyomo_dro.scenarios.linear import is_constant
+from pyomo_dro.scenarios.probabilities import read_probabilities, sample_size_of
+from pyomo_dro.scenarios.problem import Expectation, Expression, Model, Problem, Template
+from pyomo_dro.scenarios.samples import SampleTable, read_table
+
+
+def describe_samples(
+    model: Model, contents: Contents, declaration: Samples, other_samples: Any
+) -> Problem:
+    table = read_table(model, declaration.samples)
+    given, sample_size = declaration.probabilities, declaration.sample_size
+    if other_samples is not None:
+        table = _read_like(model, other_samples, declaration.samples, table)
+        given = sample_size = None
+    probabilities = read_probabilities(model, given, table.labels)
+
+    decisions = [var for var in entries(declaration.first_stage) if not var.fixed]
+    first_ids = set(map(id, decisions))
+    uncertain_ids = {id(column.param) for column in table.columns}
+    known_ids = set(map(id, contents.variables))
+    used: dict[int, Any] = {}
+
+    def varies(expr: Expression) -> bool:
+        """Does it differ between samples? Also notes what it uses."""
+        leaves = _leaves(expr)
+        used.update(leaves)
+        return any(
+            key in uncertain_ids or (not is_constant(leaf) and key not in first_ids)
+            for key, leaf in leaves.items()
+        )
+
+    first_rows, scenario_rows = [], []
+    for row in contents.rows:
+        (scenario_rows if varies(row.expr) else first_rows).append(row)
+    varies(contents.objective.expr)
+    expectations, terms = [], []
+    for row, _ in contents.expectations:
+        varies(row.expr)
+        body, lower, upper = body_and_limits(row, lambda x: is_constant(x) and not varies(x))
+        expectations.append(Expectation(row, 0.0, lower, upper))
+        terms.append(body)
+
+    for key, leaf in used.items():
+        if not is_constant(leaf) and key not in known_ids:
+            raise ModelError(
+                f"Var '{leaf.name}' is used, but is not part of the declared model. Remove the "
+                "constraint that uses it, or add the Var to the model."
+            )
+    recourse = [
+        var
+        for var in contents.variables
+        if id(var) in used and id(var) not in first_ids and not var.fixed
+    ]
+    for var in recourse + decisions:
+        if (varies(var._lb) | varies(var._ub)) and id(var) in first_ids:
+            raise ModelError(
+                f"First-stage Var '{var.name}' has an uncertain Param in its bounds. Write that "
+                "bound as a Constraint, which then holds in every sample."
+            )
+    _check_used(table, used)
+
+    members = np.arange(len(table.labels))
+    outcome = contents.objective.expr
+    return Problem(
+        model=model,
+        objective=contents.objective,
+        sense=contents.sense,
+        decisions=decisions,
+        cost=0.0,
+        rows=first_rows,
+        templates=[
+            Template(members, recourse, scenario_rows, outcome, terms, table.columns, table.data)
+        ],
+        labels=table.labels,
+        probabilities=probabilities / probabilities.sum(),
+        sample_size=sample_size_of(probabilities, sample_size),
+        expectations=expectations,
+    )
+
+
+def _leaves(expr: Expression) -> dict[int, Any]:
+    """The variables and Params of an expression, by id."""
+    leaves, pending = {}, [expr]
+    while pending:
+        node = pending.pop()
+        if node.__class__ in native_types or isinstance(node, np.number):
+            continue
+        if node.is_expression_type():
+            pending.extend(node.args)
+        else:
+            leaves[id(node)] = node
+    return leaves
+
+
+def _check_used(table: SampleTable, used: dict[int, Any]) -> None:
+    in_use = {column.component for column in table.columns if id(column.param) in used}
+    for column in table.columns:
+        if column.component not in in_use:
+            raise ModelError(
+                f"Param '{column.component}' has samples, but appears in no active constraint, "
+                "bound or objective. Use the Param itself there: value(...) and .value turn it "
+                "into a fixed number."
+            )
+
+
+def _read_like(model: Model, samples: Any, declared: Any, own: SampleTable) -> SampleTable:
+    """Other samples of the same Params. A bare table will do if only one Param was declared."""
+    if isinstance(declared, Mapping) and len(declared) == 1 and not isinstance(samples, Mapping):
+        samples = dict.fromkeys(declared, samples)
+    elif isinstance(declared, pd.DataFrame) and isinstance(samples, np.ndarray):
+        if samples.shape[1:] == declared.shape[1:]:
+            samples = pd.DataFrame(samples, columns=declared.columns)
+    table = read_table(model, samples)
+    names = [{column.name for column in each.columns} for each in (own, table)]
+    if differing := sorted(names[0] ^ names[1]):
+        raise DataError(
+            f"The new samples and the declared ones differ in '{differing[0]}'. Give the same "
+            "Params in both."
+        )
+    return table

@@ -1,0 +1,187 @@
+"""Checks that an objective or a constraint is a first-stage part plus an expectation."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+from pyomo.common.numeric_types import native_types
+from pyomo.core.expr import numeric_expr as nodes
+from pyomo.core.expr.visitor import identify_variables
+
+from pyomo_dro.arrays import Bools, Floats, Ints
+from pyomo_dro.errors import ModelError
+from pyomo_dro.scenarios.linear import ScenarioTerms, is_constant
+from pyomo_dro.scenarios.problem import Expression, Variable
+from pyomo_dro.scenarios.values import evaluate
+
+_ROUNDING = 2e-6  # probabilities are typed to six digits or so
+
+
+class WeightedSum:
+    """Row `whole`, less the probability-weighted rows that follow it, one for each scenario.
+
+    An atom is a variable or a nonlinear term; the nonlinear ones are numbered after the variables.
+    """
+
+    def __init__(
+        self,
+        terms: ScenarioTerms,
+        position_of_term: Ints,
+        variables: list[Variable],
+        whole: int,
+        probabilities: Floats,
+    ) -> None:
+        read, size = terms.read, len(probabilities)
+        start, stop = np.searchsorted(read.row_of_term, [whole, whole + size + 1])
+        self.variables, self.probabilities = variables, probabilities
+        self.nonlinear: list[tuple[float, Expression]] = []
+        numbers: dict[Hashable, int] = {}
+        extra = []
+        for row in read.nonlinear.keys() & range(whole, whole + size + 1):
+            for coef, expr in read.nonlinear[row]:
+                factor, key = _shape(expr)
+                if key not in numbers:
+                    numbers[key] = len(variables) + len(numbers)
+                    self.nonlinear.append((factor, expr))
+                extra.append((row, numbers[key], coef * factor))
+        rows, atoms, coefs = np.array(sorted(extra), float).reshape(-1, 3).T
+        self.scenario = np.concatenate([read.row_of_term[start:stop], rows]).astype(int) - whole - 1
+        self.atom = np.concatenate([position_of_term[start:stop], atoms]).astype(int)
+        self.coef = np.concatenate([terms.coefs[start:stop], coefs])
+
+        count = len(variables) + len(numbers)
+        in_parts = self.scenario >= 0
+        weighted = np.where(in_parts, self.coef * probabilities[self.scenario], 0.0)
+        self.written = np.bincount(self.atom, np.where(in_parts, 0.0, self.coef), count)
+        self.expected = np.bincount(self.atom, weighted, count)
+        rest = self.written - self.expected
+        self.spread = np.bincount(self.atom, np.abs(weighted), count)
+        self.rest = np.where(np.abs(rest) <= 1e-12 * self.spread, 0.0, rest)
+        self.mismatched = np.abs(rest) > _ROUNDING * self.spread
+        constants = np.array(read.constants[whole : whole + size + 1], float)
+        self.written_constant = float(constants[0])
+        self.expected_constant = float(probabilities @ constants[1:])
+
+    @property
+    def has_own_cost(self) -> Bools:
+        return self.mismatched[: len(self.variables)]
+
+    def first_stage_part(self, is_recourse: Bools, subject: str, parts: str) -> Expression:
+        """The part that belongs to no scenario. `subject` and `parts` name the two in an error."""
+        in_scenario = np.concatenate([is_recourse, self._nonlinear_in_scenario(is_recourse)])
+        for atom in np.flatnonzero(self.mismatched & in_scenario)[:1]:
+            self._refuse(int(atom), subject, parts)
+        shared = np.flatnonzero(self.mismatched & (self.spread > 0))
+        for atom in shared.tolist():
+            if self._is_misweighted(atom):
+                self._refuse(atom, subject, parts)
+        self._check_not_a_multiple(subject, parts)
+        total: list[Expression] = [self.written_constant - self.expected_constant]
+        for atom in np.flatnonzero((self.rest != 0) & ~in_scenario).tolist():
+            factor, expr = self._atom(atom)
+            total.append(float(self.rest[atom] / factor) * expr)
+        return sum(total)
+
+    def _atom(self, atom: int) -> tuple[float, Expression]:
+        count = len(self.variables)
+        return (1.0, self.variables[atom]) if atom < count else self.nonlinear[atom - count]
+
+    def _nonlinear_in_scenario(self, is_recourse: Bools) -> Bools:
+        if not self.nonlinear:
+            return np.zeros(0, bool)
+        recourse = {id(self.variables[k]) for k in np.flatnonzero(is_recourse)}
+        uses = np.bincount(self.atom[self.scenario >= 0], minlength=len(self.rest))
+        only_one = (uses[len(self.variables) :] == 1) & (len(self.probabilities) > 1)
+        return only_one | [
+            any(id(var) in recourse for var in identify_variables(expr))
+            for _, expr in self.nonlinear
+        ]
+
+    def _is_misweighted(self, atom: int) -> bool:
+        """Any remainder on a first-stage variable could pass for its cost, so compare the terms."""
+        here = (self.atom == atom) & (self.coef != 0)
+        written = self.coef[here & (self.scenario < 0)]
+        here &= (self.scenario >= 0) & (self.probabilities[self.scenario] > 0)
+        coefs, weights = self.coef[here], self.probabilities[self.scenario[here]]
+        if not 3 <= len(coefs) <= len(written) or np.ptp(coefs) == 0:
+            return False
+        slack = _ROUNDING * np.abs(coefs).max()
+        if len(coefs) == len(written) and np.ptp(written / weights - coefs) <= slack:
+            return False
+        wanted, ordered = weights * coefs, np.sort(written)
+        room = _ROUNDING * np.abs(wanted)
+        return bool(
+            (
+                np.searchsorted(ordered, wanted - room) == np.searchsorted(ordered, wanted + room)
+            ).any()
+        )
+
+    def _check_not_a_multiple(self, subject: str, parts: str) -> None:
+        size, used = len(self.probabilities), np.flatnonzero(self.expected)
+        if len(used) > 1:
+            ratios = self.written[used] / self.expected[used]
+        elif len(used) == 0 and self.expected_constant != 0:
+            ratios = np.array([self.written_constant / self.expected_constant])
+        else:
+            return
+        for factor in {size, -1} - {1}:
+            if np.allclose(ratios, factor, rtol=_ROUNDING, atol=0):
+                raise ModelError(self._message(factor, subject, parts, ""))
+
+    def _refuse(self, atom: int, subject: str, parts: str) -> None:
+        factor, expr = self._atom(atom)
+        written, expected = self.written[atom] / factor, self.expected[atom] / factor
+        detail = (
+            f": '{expr}' has the coefficient {written:.9g} there, but {expected:.9g} in the "
+            f"weighted {parts}"
+        )
+        ratio = written / expected if expected else np.nan
+        raise ModelError(self._message(ratio, subject, parts, detail))
+
+    def _message(self, ratio: float, subject: str, parts: str, detail: str) -> str:
+        size = len(self.probabilities)
+        if size > 1 and np.isclose(ratio, size):
+            fix = (
+                f"It is off by a factor of n = {size}: it sums the {parts} without dividing by n. "
+                f"Divide the sum by {size}, or multiply the {parts} by {size}."
+            )
+        elif size > 1 and np.isclose(ratio * size, 1):
+            fix = f"It is off by a factor of n = {size}: the {parts} are {size} times too large."
+        elif np.isclose(ratio, -1):
+            fix = f"The sign is reversed: give the {parts} with the sign that they have there."
+        else:
+            fix = (
+                f"Give the {parts} without their probabilities, pass the same probabilities= that "
+                "it uses, and list any first-stage variable of this kind in first_stage=."
+            )
+        return f"{subject} is not a first-stage part plus the probability-weighted {parts}{detail}. {fix}"
+
+
+def _shape(expr: Expression) -> tuple[float, Hashable]:
+    """expr = factor * (what the key stands for), so that p*y*y matches y*y."""
+    if is_constant(expr):
+        return evaluate(expr, {}), ()
+    if expr.is_named_expression_type():
+        return _shape(expr.expr)
+    if isinstance(expr, nodes.NegationExpression):
+        factor, key = _shape(expr.args[0])
+        return -factor, key
+    if isinstance(expr, nodes.ProductExpression | nodes.DivisionExpression):
+        (left, left_key), (right, right_key) = map(_shape, expr.args)
+        if isinstance(expr, nodes.DivisionExpression):
+            right, right_key = 1 / right, (("over", right_key),) if right_key else ()
+        if left * right != 0:
+            return left * right, tuple(sorted((*left_key, *right_key), key=hash))  # type: ignore[misc]
+    return 1.0, (_structure(expr),)
+
+
+def _structure(expr: Any) -> Hashable:
+    if expr.__class__ in native_types or is_constant(expr):
+        return evaluate(expr, {})
+    if not expr.is_expression_type():
+        return "variable", id(expr)
+    if expr.is_named_expression_type():
+        return _structure(expr.expr)
+    return expr.getname(), *map(_structure, expr.args)

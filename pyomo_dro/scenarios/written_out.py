@@ -1,0 +1,186 @@
+"""Describes a model that writes out every scenario."""
+
+from __future__ import annotations
+
+from typing import Any, NoReturn
+
+import numpy as np
+import pandas as pd
+
+from pyomo_dro.arrays import Bools, Ints, positions_by_group
+from pyomo_dro.errors import DataError, ModelError
+from pyomo_dro.scenarios.contents import Contents, body_and_limits
+from pyomo_dro.scenarios.declaration import Scenarios
+from pyomo_dro.scenarios.declare import entries
+from pyomo_dro.scenarios.linear import ScenarioTerms, ids_of, read_rows
+from pyomo_dro.scenarios.ownership import SHARED, Ownership, group_range
+from pyomo_dro.scenarios.probabilities import read_probabilities, sample_size_of
+from pyomo_dro.scenarios.problem import Expectation, Model, Problem, Template
+from pyomo_dro.scenarios.weighted_sum import WeightedSum
+
+
+def describe_scenarios(model: Model, contents: Contents, declaration: Scenarios) -> Problem:
+    labels = pd.Index(declaration.labels, tupleize_cols=False)
+    probabilities = read_probabilities(model, declaration.probabilities, labels)
+    rows, variables, size = contents.rows, contents.variables, len(labels)
+    limits = [body_and_limits(row) for row, _ in contents.expectations]
+    wholes = [contents.objective.expr] + [body for body, _, _ in limits]
+    parts = [declaration.outcomes] + [terms or [] for _, terms in contents.expectations]
+
+    # After the constraints come each whole expression and then its part in each scenario.
+    read = read_rows(
+        rows, (expr for whole, part in zip(wholes, parts, strict=True) for expr in (whole, *part))
+    )
+    no_output = np.full(len(rows), SHARED)
+    stated = np.concatenate([no_output, np.tile(np.arange(-1, size), len(parts))])
+    outputs = np.concatenate([no_output, np.repeat(np.arange(len(parts)), size + 1)])
+    terms = ScenarioTerms(
+        read, ids_of(read.variables), np.array(read.coefs, float), stated, outputs
+    )
+    _check_finite(terms, contents, labels)
+    position = contents.locate_terms(read, terms.ids)
+    sums = [
+        WeightedSum(terms, position, variables, len(rows) + k * (size + 1), probabilities)
+        for k in range(len(parts))
+    ]
+
+    listed = _mask(contents.locate(ids_of(entries(declaration.first_stage or []))), len(variables))
+    in_part = ((outputs < 0) | (stated >= 0))[read.row_of_term]
+    incidence = read.row_of_term[in_part], position[in_part]
+    ownership = Ownership(contents, declaration, incidence, stated, listed, sums[0].has_own_cost)
+    is_recourse = ownership.of_variable >= 0
+    cost = sums[0].first_stage_part(
+        is_recourse, f"Objective '{contents.objective.name}'", "outcomes"
+    )
+    expectations = [
+        Expectation(row, total.first_stage_part(is_recourse, f"'{row.name}'", "terms"), *limit[1:])
+        for (row, _), total, limit in zip(contents.expectations, sums[1:], limits, strict=True)
+    ]
+
+    is_nominal = np.zeros(len(stated), bool)
+    if declaration.nominal:
+        is_nominal[: len(rows)] = np.isin(ids_of(rows), ids_of(entries(declaration.nominal)))
+    first, owner = ownership.row_range()
+    for row in np.flatnonzero((first != owner) & ~is_nominal)[:1].tolist():
+        _refuse_tie(row, contents, ownership, labels)
+    is_tie = first != owner
+    is_link, original = _merge_copies(terms, position, ownership, owner, len(rows))
+    first_copy, last_copy = group_range(incidence[0], ownership.of_copy[incidence[1]], len(stated))
+    unplaced = np.flatnonzero(((owner < 0) & ~is_link & (first_copy == last_copy))[: len(rows)])
+    owner[unplaced] = ownership.of_rows_by_index([rows[k] for k in unplaced])
+    owner[is_tie] = SHARED
+    terms.scenario_of_row = owner
+
+    is_used = _mask(position, len(variables))
+    is_first = ~is_recourse & (is_used | listed)
+    is_copy = original != np.arange(len(variables))
+    rows_of = positions_by_group(owner[: len(rows)], size)
+    variables_of = positions_by_group(np.where(is_used, ownership.of_variable, SHARED), size)
+    problem = Problem(
+        model=model,
+        objective=contents.objective,
+        sense=contents.sense,
+        decisions=[v for v in _pick(variables, is_first & ~is_copy) if not v.fixed],
+        cost=cost,
+        rows=_pick(rows, ((owner < 0) & ~is_tie & ~is_link)[: len(rows)]),
+        templates=[
+            Template(
+                members=np.array([s]),
+                variables=[variables[k] for k in variables_of[s].tolist()],
+                rows=[rows[k] for k in rows_of[s].tolist()],
+                outcome=parts[0][s],
+                terms=[part[s] for part in parts[1:]],
+            )
+            for s in range(size)
+        ],
+        labels=labels,
+        probabilities=probabilities / probabilities.sum(),
+        sample_size=sample_size_of(probabilities, declaration.sample_size),
+        expectations=expectations,
+        nominal=_pick(rows, is_tie[: len(rows)]),
+        copies=[(variables[k], variables[original[k]]) for k in np.flatnonzero(is_copy).tolist()],
+        links=_pick(rows, is_link[: len(rows)]),
+        written_out=True,
+    )
+    problem.terms_read = terms
+    return problem
+
+
+def _mask(positions: Ints, count: int) -> Bools:
+    mask = np.zeros(count, bool)
+    mask[positions] = True
+    return mask
+
+
+def _pick(items: list[Any], mask: Bools) -> list[Any]:
+    return [items[k] for k in np.flatnonzero(mask).tolist()]
+
+
+def _check_finite(terms: ScenarioTerms, contents: Contents, labels: pd.Index) -> None:
+    constants = np.array(terms.read.constants, float)
+    # A constraint may have an infinite limit, which makes it hold always.
+    faulty = np.isnan(constants) | (np.isinf(constants) & (terms.output_of_row >= 0))
+    faulty[terms.read.row_of_term[~np.isfinite(terms.coefs)]] = True
+    if not faulty.any():
+        return
+    in_scenario = faulty & (terms.scenario_of_row >= 0)
+    row = int(faulty.argmax())
+    if row < len(contents.rows):
+        where = f"Constraint '{contents.rows[row].name}'"
+    elif in_scenario.any():
+        where = f"Scenario {labels.tolist()[terms.scenario_of_row[in_scenario.argmax()]]!r}"
+    else:
+        where = "The objective, or a declared expectation,"
+    raise DataError(f"{where} holds a missing or infinite number. Correct the data behind it.")
+
+
+def _refuse_tie(row: int, contents: Contents, ownership: Ownership, labels: pd.Index) -> NoReturn:
+    variables = ownership.variable[ownership.row == row]
+    scenarios = ownership.of_variable[variables]
+    stated = ownership.stated[row]
+    if stated >= 0:
+        stranger = contents.variables[variables[(scenarios >= 0) & (scenarios != stated)][0]]
+        raise ModelError(
+            f"The outcome or term of scenario {labels.tolist()[stated]!r} uses '{stranger.name}' "
+            "from another scenario. If that is a first-stage variable, list it in first_stage=[...]."
+        )
+    name = contents.rows[row].name
+    raise ModelError(
+        f"Constraint '{name}' ties {len(np.unique(scenarios[scenarios >= 0]))} scenarios together. "
+        f"If it is an expectation, call dro.declare_expectation(model, model.{name}, term=...); to "
+        "keep it as written, list it in nominal=[...]; if it equates copies of a first-stage "
+        "variable, list those in first_stage=[...]."
+    )
+
+
+def _merge_copies(
+    terms: ScenarioTerms, position: Ints, ownership: Ownership, owner: Ints, row_count: int
+) -> tuple[Bools, Ints]:
+    """Find the rows `copy == other`, and for each variable the one that it is a copy of."""
+    read, is_copy = terms.read, ownership.of_copy >= 0
+    is_link = np.zeros(len(owner), bool)
+    original = list(range(len(is_copy)))
+    if not is_copy.any():
+        return is_link, np.array(original, int)
+
+    def root(variable: int) -> int:
+        while original[variable] != variable:
+            original[variable] = original[original[variable]]
+            variable = original[variable]
+        return variable
+
+    counts = np.bincount(read.row_of_term, minlength=len(owner))
+    starts = np.cumsum(counts) - counts
+    for row in np.flatnonzero(((counts == 2) & (owner < 0))[:row_count]).tolist():
+        start = starts[row]
+        if not (
+            read.lowers[row] == read.uppers[row] == read.constants[row]
+            and read.coefs[start] == -read.coefs[start + 1] != 0
+            and row not in read.nonlinear
+        ):
+            continue
+        pair = (root(position[start]), root(position[start + 1]))
+        kept, merged = sorted(pair, key=lambda variable: (is_copy[variable], variable))
+        if is_copy[merged] or kept == merged:
+            original[merged], is_link[row] = kept, True
+    return is_link, np.array([root(variable) for variable in range(len(original))], int)
