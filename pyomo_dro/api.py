@@ -13,6 +13,7 @@ from pyomo_dro.errors import (
     UnsupportedError,
 )
 from pyomo_dro.scenarios.declare import declare_expectation, declare_samples, declare_scenarios
+from pyomo_dro.scenarios.files import read_samples
 from pyomo_dro.sets.divergences import (
     KL,
     ChiSquare,
@@ -50,5 +51,6 @@ __all__ = [
     "declare_expectation",
     "declare_samples",
     "declare_scenarios",
+    "read_samples",
     "worst_case",
 ]
