@@ -71,7 +71,7 @@ REFUSED = {
     "a,a\n1,2\n": "two columns are named 'a'",
     "1,2\n3,4\n": "header=0",
     "day,a,b\nMon,1,2\nTue,3,4\nTotal,4,6\n": "row 4 sums up",
-    "month,a\n12,5\n1,7\n": "column 'month' could be data",
+    "month,a\n12,5\n1,7\n2,7\n": "column 'month' could be data",
     "k,a\n" + "".join(f"{k},7\n" for k in range(20)): "column 'k' could be data",
     "a,b\n": "no rows of numbers",
     "": "it is empty",
@@ -92,8 +92,8 @@ def test_options_settle_what_is_ambiguous(read):
     assert read("a;b\n1.234;5\n", decimal=".").iloc[0, 0] == 1.234
     assert read("1,2\n3,4\n", header=0).to_numpy().tolist() == [[1, 2], [3, 4]]
     assert read("1,2\n3,4\n", header=1).to_dict("list") == {"1": [3], "2": [4]}
-    assert read("month,a\n12,5\n1,7\n", labels=["Month"]).index.tolist() == [12, 1]
-    assert read("month,a\n12,5\n1,7\n", labels=[]).shape == (2, 2)
+    assert read("month,a\n12,5\n1,7\n2,7\n", labels=["Month"]).index.tolist() == [12, 1, 2]
+    assert read("month,a\n12,5\n1,7\n2,7\n", labels=[]).shape == (3, 2)
     assert list(read("рыба,b\n1,2\n".encode("cp1251"), encoding="cp1251")) == ["рыба", "b"]
     chosen = read("day,Big Fish,x,LAMB\nMon,1,,3\n", columns=["lamb", "big_fish"])
     assert chosen.to_dict("index") == {"Mon": {"lamb": 3, "big_fish": 1}}

@@ -102,7 +102,7 @@ def _head(lines: list[str], separator: str) -> tuple[Rows, list[int]]:
     return rows, line_ends
 
 
-def _fit(rows: Rows, separator: str, header: int | None) -> tuple[bool, bool, float, int]:
+def _fit(rows: Rows, separator: str, header: int | None) -> tuple[bool, bool, int, float]:
     """How well a separator explains the first rows; larger is better."""
     top = _find_header(rows) if header is None else header
     body = [row for row in rows[top or 0 :] if any(row)]
@@ -111,7 +111,7 @@ def _fit(rows: Rows, separator: str, header: int | None) -> tuple[bool, bool, fl
     named = top is not None and share > 0
     if named and header:
         named = len(rows[header - 1]) >= min(map(len, body))
-    return named, share > 0 and separator != " ", share, len(_numeric_columns(body))
+    return named, share > 0 and separator != " ", len(_numeric_columns(body)), share
 
 
 def _cell(row: list[str], column: int) -> str:
@@ -119,11 +119,11 @@ def _cell(row: list[str], column: int) -> str:
 
 
 def _numeric_columns(rows: Rows) -> list[int]:
-    """The columns that hold numbers in a fair share of the rows that have any."""
+    """The columns that hold numbers in most of the rows that have any."""
     flags = [[is_number(cell) for cell in row] for row in rows]
     flags = [row for row in flags if any(row)]
     counts = [sum(column) for column in zip_longest(*flags, fillvalue=False)]
-    return [j for j, count in enumerate(counts) if 2 * count >= len(flags)]
+    return [j for j, count in enumerate(counts) if 2 * count > len(flags) or count == max(counts)]
 
 
 def _find_header(rows: Rows) -> int | None:
