@@ -59,6 +59,7 @@ REFUSED = {
     "Title\na;b\n1;2\n3;n/a\n": "row 4, column 'b': 'n/a' is not a number",
     "a,b\nx,y\n1,2\n3,4\n": "row 2, column 'a'.*header=2",
     "a,b\n1,inf\n2,3\n": "row 2, column 'b': inf is not finite",
+    "a,b\n1,\n3,\n": "row 2, column 'b': the cell is empty",
     "a,b\n1,2 kg\n3,500 g\n": "column 'b': '2 kg' is not a number.*labels",
     "a,b\n1,TRUE\n3,FALSE\n": "column 'b'.*labels",
     "a,b\n1,n/a\n3,n/a\n": "column 'b'",

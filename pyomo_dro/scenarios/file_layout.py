@@ -7,6 +7,7 @@ import io
 import re
 from dataclasses import dataclass
 from itertools import zip_longest
+from statistics import median_low
 
 import pandas as pd
 
@@ -109,8 +110,11 @@ def _fit(rows: Rows, separator: str, header: int | None) -> tuple[bool, bool, in
     cells = [cell for row in body for cell in row if cell]
     share = sum(map(is_number, cells)) / max(len(cells), 1)
     named = top is not None and share > 0
-    if named and header:
-        named = len(rows[header - 1]) >= min(map(len, body))
+    if named and top:
+        names = rows[top - 1]
+        # Rows such as 1,2 are not one column of decimals when the header is a,b.
+        whole = len(names) > 1 or not re.search("[\t;|,]", "".join(names))
+        named = whole and (not header or len(names) >= min(map(len, body)))
     return named, share > 0 and separator != " ", len(_numeric_columns(body)), share
 
 
@@ -119,11 +123,12 @@ def _cell(row: list[str], column: int) -> str:
 
 
 def _numeric_columns(rows: Rows) -> list[int]:
-    """The columns that hold numbers in most of the rows that have any."""
+    """The columns that hold numbers in at least half of the rows that have any."""
     flags = [[is_number(cell) for cell in row] for row in rows]
     flags = [row for row in flags if any(row)]
     counts = [sum(column) for column in zip_longest(*flags, fillvalue=False)]
-    return [j for j, count in enumerate(counts) if 2 * count > len(flags) or count == max(counts)]
+    width = median_low(map(len, flags)) if flags else 0
+    return [j for j, count in enumerate(counts[:width]) if 2 * count >= len(flags)]
 
 
 def _find_header(rows: Rows) -> int | None:
