@@ -14,6 +14,7 @@ from pyomo_dro.errors import (
 )
 from pyomo_dro.scenarios.declare import declare_expectation, declare_samples, declare_scenarios
 from pyomo_dro.scenarios.files import read_samples
+from pyomo_dro.scenarios.smps.model import read_smps
 from pyomo_dro.sets.divergences import (
     KL,
     ChiSquare,
@@ -52,5 +53,6 @@ __all__ = [
     "declare_samples",
     "declare_scenarios",
     "read_samples",
+    "read_smps",
     "worst_case",
 ]

@@ -1,0 +1,1 @@
+"""Two-stage SMPS files. `instance` reads them into arrays; only `model` knows Pyomo."""
