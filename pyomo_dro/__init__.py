@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from pyomo_dro import plugins as plugins  # registers the transformations and solvers
+
 if TYPE_CHECKING:
     from pyomo_dro.api import *  # noqa: F403
 

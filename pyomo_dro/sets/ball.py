@@ -35,8 +35,10 @@ class Algebra(Protocol):
 
     def variable(self, name: str, start: float, lower: float | None = None) -> Any: ...
 
-    def variables(self, name: str, start: float, lower: Any = None, upper: Any = None) -> list[Any]:
-        """One for each scenario. A bound is a number, or an array of them."""
+    def variables(
+        self, name: str, start: float, lower: float | None = None, upper: Floats | None = None
+    ) -> list[Any]:
+        """One for each scenario."""
 
     def require(self, name: str, relation: Any) -> None: ...
 

@@ -1,0 +1,172 @@
+"""The transformations and solvers, as Pyomo's factories know them.
+
+Every `pyomo` command imports this file, so the code that does the work loads on first use.
+"""
+
+from __future__ import annotations
+
+from typing import Any, Self
+
+from pyomo.common.collections import Bunch
+from pyomo.common.config import ConfigDict, ConfigValue
+from pyomo.core.base.transformation import Transformation, TransformationFactory
+from pyomo.opt.base.solvers import OptSolver, SolverFactory
+
+from pyomo_dro.errors import OptionError, SolverError
+
+# Pyomo's scripts pass these to every solver, and none changes an answer.
+_PYOMO_KEYWORDS = {
+    "file_determinism",
+    "keepfiles",
+    "report_timing",
+    "symbolic_solver_labels",
+    "timelimit",  # also passed on its own
+    "warmstart",
+}
+
+
+def _one_option(name: str, description: str) -> Any:
+    config = ConfigDict()
+    config.declare(name, ConfigValue(description=description))
+    return config
+
+
+def _refuse_unknown(owner: str, given: Any, known: Any) -> None:
+    for name in given:
+        if name not in known:
+            raise OptionError(f"'{owner}' has no option '{name}'. It takes: {', '.join(known)}.")
+
+
+@TransformationFactory.register("dro.divergence", doc="Worst case over a divergence ball.")
+class DivergenceTransformation(Transformation):
+    """Replace the objective, and each declared expectation, by its worst case over a ball.
+
+    The counterpart goes on the block `model.dro`, and what it replaces is deactivated.
+    """
+
+    CONFIG = _one_option("divergence", "The ball; dro.KL() at 95% confidence if left out.")
+
+    def _apply_to(self, model: Any, **options: Any) -> None:
+        from pyomo_dro.solvers.transform import apply_divergence
+
+        _refuse_unknown("dro.divergence", options, self.CONFIG)
+        apply_divergence(model, options.get("divergence"))
+
+
+@TransformationFactory.register("dro.perturbation", doc="Worst case over moves of each sample.")
+class PerturbationTransformation(Transformation):
+    """Replace each scenario by its worst case over a set of moves of its data.
+
+    The counterpart goes on the block `model.dro`, and what it replaces is deactivated.
+    """
+
+    CONFIG = _one_option("perturbation", "The set of moves; dro.Box() if left out.")
+
+    def _apply_to(self, model: Any, **options: Any) -> None:
+        from pyomo_dro.solvers.transform import apply_perturbation
+
+        _refuse_unknown("dro.perturbation", options, self.CONFIG)
+        apply_perturbation(model, options.get("perturbation"))
+
+
+class _Solver:
+    """What Pyomo's scripts expect of a solver, besides `solve`."""
+
+    name: str
+
+    def __init__(self, options: Any = None, **_: Any) -> None:
+        self.options = Bunch(**(options or {}))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        pass
+
+    def available(self, exception_flag: bool = True) -> bool:
+        return True
+
+    def license_is_valid(self) -> bool:
+        return True
+
+    def warm_start_capable(self) -> bool:
+        return False
+
+    def set_options(self, options: Any) -> None:
+        """From a mapping, or from text such as "tol=1e-8 max_iter=100"."""
+        if isinstance(options, str):
+            options = OptSolver._options_string_to_dict(options)
+        self.options.update(dict(options or {}))
+
+    def _own_options(self, keywords: dict[str, Any]) -> dict[str, Any]:
+        """The solver's options, then the call's."""
+        given = {**self.options, **(keywords.pop("options", None) or {}), **keywords}
+        return {name: value for name, value in given.items() if name not in _PYOMO_KEYWORDS}
+
+
+@SolverFactory.register("dro.ipopt", doc="Ipopt: an executable if there is one, else CasADi's.")
+class IpoptSolver(_Solver):
+    """Ipopt, wherever it is installed. It refuses integer variables."""
+
+    name = "dro.ipopt"
+
+    def __init__(self, executable: str | None = None, **keywords: Any) -> None:
+        super().__init__(**keywords)
+        self._executable = executable
+
+    def available(self, exception_flag: bool = True) -> bool:
+        from pyomo_dro.solvers import ipopt
+
+        found = ipopt.available(self._executable)
+        if exception_flag and not found:
+            raise SolverError(ipopt.MISSING)
+        return found
+
+    def solve(
+        self,
+        model: Any,
+        *,
+        tee: bool = False,
+        load_solutions: bool = True,
+        timelimit: float | None = None,
+        **keywords: Any,
+    ) -> Any:
+        """Other keywords, like the entries of `options`, are Ipopt's own options."""
+        from pyomo_dro.solvers import ipopt
+
+        options = self._own_options(keywords)
+        if timelimit:
+            options["max_wall_time"] = float(timelimit)
+        return ipopt.solve(
+            model, options, executable=self._executable, tee=tee, load_solutions=load_solutions
+        )
+
+
+@SolverFactory.register("dro", doc="Solve a declared model against a divergence or a perturbation.")
+class RobustSolver(_Solver):
+    """`dro.solve` as a Pyomo solver. The last `Solution` is kept in `solution`."""
+
+    name = "dro"
+    solution: Any = None
+
+    def solve(
+        self,
+        model: Any,
+        *,
+        tee: bool = False,
+        load_solutions: bool = True,
+        timelimit: float | None = None,
+        **keywords: Any,
+    ) -> Any:
+        """Other keywords, like the entries of `options`, are those of `dro.solve`."""
+        from pyomo_dro.solvers.as_pyomo_solver import OPTIONS, solve_to_results
+
+        options = self._own_options(keywords)
+        _refuse_unknown(self.name, options, OPTIONS)
+        if timelimit:
+            options["time_limit"] = timelimit
+        if tee:
+            options.setdefault("progress", True)
+        self.solution = None
+        results, self.solution = solve_to_results(model, options, load_solutions)
+        return results

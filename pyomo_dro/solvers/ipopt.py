@@ -1,0 +1,233 @@
+"""Ipopt from wherever it is installed: an executable, or the library inside CasADi.
+
+Both read the same NL file, with the same options.
+"""
+
+from __future__ import annotations
+
+import os
+import shutil
+import subprocess
+import tempfile
+import time
+from collections.abc import Mapping
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from pyomo.common import Executable
+from pyomo.common.errors import InfeasibleConstraintException, PyomoException
+from pyomo.core import SOSConstraint
+from pyomo.opt import ReaderFactory, TerminationCondition
+from pyomo.repn.plugins.nl_writer import NLWriter
+
+from pyomo_dro.errors import ModelError, OptionError, SolverError, UnsupportedError
+from pyomo_dro.scenarios.declaration import record_of
+from pyomo_dro.solvers.results import attach_solution, new_results, unsolved
+
+NAME = "dro.ipopt"
+MISSING = (
+    "Ipopt was not found. Get it in one of three ways: put an 'ipopt' executable on the PATH "
+    "(conda install -c conda-forge ipopt); run 'pip install idaes-pse' and then "
+    "'idaes get-extensions'; or run 'pip install pyomo-dro[ipopt]', which uses CasADi's."
+)
+
+# Ipopt's own scaling only ever shrinks an objective, and some of its tolerances ignore that
+# scaling. These make the result the same in any units.
+_UNIT_FREE = {
+    "nlp_scaling_obj_target_gradient": 100.0,
+    "nlp_scaling_min_value": 1e-20,
+    "dual_inf_tol": 1e20,
+    "compl_inf_tol": 1e20,
+}
+
+_CASADI_CONDITIONS = {
+    "Solve_Succeeded": TerminationCondition.optimal,
+    "Solved_To_Acceptable_Level": TerminationCondition.optimal,
+    "Feasible_Point_Found": TerminationCondition.optimal,
+    "Infeasible_Problem_Detected": TerminationCondition.infeasible,
+    "Diverging_Iterates": TerminationCondition.unbounded,
+    "Maximum_Iterations_Exceeded": TerminationCondition.maxIterations,
+    "Maximum_CpuTime_Exceeded": TerminationCondition.maxTimeLimit,
+    "Maximum_WallTime_Exceeded": TerminationCondition.maxTimeLimit,
+}
+
+
+class _Answer(NamedTuple):
+    condition: Any
+    message: str
+    values: list[float]  # in the NL file's order
+    duals: list[float]  # with Pyomo's signs
+
+
+def find_executable() -> str | None:
+    """The one that Pyomo finds, else the one that `idaes get-extensions` installs."""
+    if found := Executable("ipopt").path():
+        return str(found)
+    if "IDAES_DATA" in os.environ:
+        home = os.environ["IDAES_DATA"]
+    elif os.name == "nt":
+        home = os.path.expandvars(r"%LOCALAPPDATA%\idaes")
+    else:
+        home = os.path.expanduser("~/.idaes")
+    return shutil.which("ipopt", path=os.path.join(home, "bin"))
+
+
+def available(executable: str | None = None) -> bool:
+    if executable:
+        return shutil.which(executable) is not None
+    return find_executable() is not None or find_spec("casadi") is not None
+
+
+def solve(
+    model: Any,
+    options: Mapping[str, Any],
+    *,
+    executable: str | None = None,
+    tee: bool = False,
+    load_solutions: bool = True,
+) -> Any:
+    """Solve a continuous model. Values are loaded only if Ipopt converged."""
+    if not (executable or available()):
+        raise SolverError(MISSING)
+    executable = executable or find_executable()
+    started = time.monotonic()
+    with tempfile.TemporaryDirectory(prefix="pyomo_dro_") as folder:
+        path = Path(folder, "model.nl")
+        try:
+            written = _write(model, path)
+        except InfeasibleConstraintException as error:
+            return unsolved(NAME, TerminationCondition.infeasible, str(error), load_solutions)
+        options = {**_default_options(model, written), **options}
+        if executable:
+            answer = _run_executable(executable, path, options, tee)
+        else:
+            answer = _run_casadi(path, options, tee, written)
+    if answer.condition != TerminationCondition.optimal:
+        return unsolved(NAME, answer.condition, answer.message, load_solutions)
+    results = new_results(NAME, answer.condition, answer.message)
+    results.solver.time = time.monotonic() - started
+    results.problem.number_of_variables = len(written.variables)
+    results.problem.number_of_constraints = len(written.constraints)
+    values = zip(written.variables, answer.values, strict=True)
+    attach_solution(results, values, zip(written.constraints, answer.duals, strict=True))
+    if load_solutions:
+        model.model().solutions.load_from(results)
+        results.solution.clear()
+    return results
+
+
+def _write(model: Any, path: Path) -> Any:
+    for ordered_set in model.component_data_objects(SOSConstraint, active=True):
+        raise UnsupportedError(
+            f"Ipopt would ignore the SOS constraint '{ordered_set.name}'. Use a mixed-integer "
+            "solver."
+        )
+    try:
+        with path.open("w", newline="") as stream:
+            written = NLWriter().write(
+                model,
+                stream,
+                linear_presolve=False,
+                scale_model=False,
+                export_defined_variables=False,
+                skip_trivial_constraints=True,
+            )
+    except InfeasibleConstraintException:
+        raise
+    except (ValueError, PyomoException) as error:
+        raise ModelError(f"The model cannot be written for Ipopt. {error}") from error
+    for variable in written.variables:
+        if not variable.is_continuous():
+            raise UnsupportedError(
+                f"Variable '{variable.name}' is integer, and Ipopt would treat it as continuous. "
+                "Call dro.solve, or use a mixed-integer solver."
+            )
+    if len(written.objectives) > 1:
+        names = " and ".join(f"'{objective.name}'" for objective in written.objectives[:2])
+        raise ModelError(f"Objectives {names} are both active. Deactivate all but one.")
+    if not written.variables:
+        raise ModelError("The model has no free variable, so Ipopt has nothing to solve.")
+    return written
+
+
+def _default_options(model: Any, written: Any) -> dict[str, Any]:
+    options: dict[str, Any] = {"tol": 1e-9, "acceptable_tol": 1e-7, "honor_original_bounds": "yes"}
+    applied = record_of(model).applied
+    # Only these objectives surely have a gradient, at any start, that shows their units.
+    if (applied and applied.divergence is not None) or any(
+        objective.polynomial_degree() == 1 for objective in written.objectives
+    ):
+        options |= _UNIT_FREE
+    return options
+
+
+def _run_executable(executable: str, path: Path, options: dict[str, Any], tee: bool) -> _Answer:
+    lines = "".join(f'{name} "{setting}"\n' for name, setting in options.items())
+    settings = path.with_name("ipopt.opt")
+    settings.write_text(lines, encoding="utf-8")
+    try:
+        run = subprocess.run(
+            [executable, str(path), "-AMPL", f"option_file_name={settings}"],
+            stdout=None if tee else subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            errors="replace",
+            check=False,
+        )
+    except OSError as error:
+        raise SolverError(f"Could not run '{executable}': {error}.") from error
+    if run.returncode or not path.with_suffix(".sol").exists():
+        log = (run.stdout or "").strip()[-600:]
+        raise SolverError(f"'{executable}' stopped with code {run.returncode}.\n{log}".strip())
+    read = ReaderFactory("sol")(str(path.with_suffix(".sol")), suffixes=["dual"])
+    condition, message = read.solver.termination_condition, str(read.solver.message)
+    if condition != TerminationCondition.optimal:
+        if "Time" in message:
+            condition = TerminationCondition.maxTimeLimit
+        return _Answer(condition, message, [], [])
+    solution = read.solution(0)
+    values = [entry["Value"] for entry in solution.variable.values()]
+    return _Answer(condition, message, values, [e["Dual"] for e in solution.constraint.values()])
+
+
+def _run_casadi(path: Path, options: dict[str, Any], tee: bool, written: Any) -> _Answer:
+    import casadi
+
+    read = casadi.NlpBuilder()
+    try:
+        read.import_nl(str(path))
+        program = casadi.Function(
+            "program",
+            [casadi.vertcat(*read.x)],
+            [read.f if written.objectives else casadi.MX(0), casadi.vertcat(*read.g)],
+        ).expand()
+    except RuntimeError as error:
+        raise UnsupportedError(
+            "CasADi's Ipopt cannot read this model; Expr_if and external functions are the usual "
+            f"causes. Install an ipopt executable (conda install -c conda-forge ipopt). {error}"
+        ) from error
+    x = casadi.SX.sym("x", len(read.x))
+    objective, rows = program(x)
+    quiet = {} if tee else {"print_level": 0, "sb": "yes"}
+    settings = {"print_time": False, "show_eval_warnings": False, "calc_lam_p": False}
+    try:
+        solver = casadi.nlpsol(
+            "ipopt",
+            "ipopt",
+            {"x": x, "f": objective, "g": rows},
+            {"ipopt": quiet | options, "inputs_check": False, **settings},
+        )
+        found = solver(x0=read.x_init, lbx=read.x_lb, ubx=read.x_ub, lbg=read.g_lb, ubg=read.g_ub)
+    except RuntimeError as error:
+        raise OptionError(f"Ipopt did not start. Check its options. {error}") from error
+    status = solver.stats()["return_status"]
+    if status in ("NonIpopt_Exception_Thrown", "User_Requested_Stop"):  # CasADi caught a Ctrl-C
+        raise KeyboardInterrupt
+    sense = int(written.objectives[0].sense) if written.objectives else 1
+    return _Answer(
+        _CASADI_CONDITIONS.get(status, TerminationCondition.internalSolverError),
+        f"Ipopt: {status}",
+        found["x"].nonzeros(),
+        (-sense * found["lam_g"]).nonzeros(),
+    )

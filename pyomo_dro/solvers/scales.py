@@ -1,0 +1,103 @@
+"""The size of a problem's outcomes, from a rough solve of a few scenarios.
+
+Only the conditioning of a written-out dual depends on the result, never its value.
+"""
+
+from __future__ import annotations
+
+import time
+
+import numpy as np
+from pyomo.core.expr.visitor import identify_variables
+
+from pyomo_dro.arrays import Floats, Ints
+from pyomo_dro.engine.optimizer import Effort
+from pyomo_dro.errors import DROError
+from pyomo_dro.scenarios.problem import Expression, Problem, Template
+from pyomo_dro.scenarios.values import columns_of, evaluate
+from pyomo_dro.solvers.choose import optimizer_for
+from pyomo_dro.transforms.divergence import Scale
+
+_SCENARIOS = 30
+_SECONDS = 1.0
+_PROBED = 3  # templates whose response to their variables is measured
+
+
+def estimate_scales(problem: Problem) -> list[Scale]:
+    """For the outcomes, and then for each expectation's terms. No variable is changed."""
+    sample = problem.subset(_representatives(problem.probabilities))
+    shared, recourse = _rough_solution(sample)
+    values = np.empty((1 + len(sample.expectations), sample.size))
+    responses = np.zeros(len(values))
+    with np.errstate(all="ignore"):
+        for position, template in enumerate(sample.templates):
+            point = columns_of(template) | shared
+            if recourse is not None:
+                point.update(zip(map(id, template.variables), recourse[position].T, strict=True))
+            for k, expr in enumerate([template.outcome, *template.terms]):
+                if recourse is None or position < _PROBED:
+                    responses[k] = max(responses[k], _response(expr, template, point))
+                values[k, template.members] = evaluate(expr, point)
+    return [
+        _scale(row, sample.probabilities, response, solved=recourse is not None)
+        for row, response in zip(values, responses.tolist(), strict=True)
+    ]
+
+
+def _representatives(q: Floats) -> Ints:
+    used = np.flatnonzero(q)
+    if len(used) <= _SCENARIOS:
+        return used
+    return np.sort(np.random.default_rng(0).choice(len(q), _SCENARIOS, replace=False, p=q))
+
+
+def _rough_solution(sample: Problem) -> tuple[dict[int, Floats], list[Floats] | None]:
+    """First-stage values by id, and the recourse; nothing if the solve fails."""
+    try:
+        optimizer = optimizer_for(sample)
+        effort = Effort(tol=0.02, deadline=time.monotonic() + _SECONDS)
+        optimum = optimizer.minimise(None, sample.probabilities, effort)
+        recourse = optimizer.recourse(optimum)
+    except DROError:
+        # The robust problem may be solvable all the same: its average can be unbounded, or need
+        # a solver that only the user has.
+        return {}, None
+    shared = dict(zip(map(id, sample.decisions), optimum.x[:, None], strict=True))
+    shared.update({id(twin): shared[id(x)] for twin, x in sample.copies if id(x) in shared})
+    return shared, recourse
+
+
+def _response(expr: Expression, template: Template, point: dict[int, Floats]) -> float:
+    """How much `expr` changes when its variables change by about their own size.
+
+    Variables that `point` lacks are added to it, at their values or near 1.
+    """
+    variables = list(identify_variables(expr, include_fixed=False))
+    for variable in variables:
+        if id(variable) not in point:
+            guess = np.clip(variable.value or 1.0, variable.lb, variable.ub)
+            point[id(variable)] = np.array([guess], float)
+    sizes = [np.abs(point[id(variable)]) for variable in variables]
+    if not any(size.max() > 1e-7 for size in sizes):
+        sizes = [size + 1 for size in sizes]
+    rng, shape = np.random.default_rng(0), (8, len(template.members))
+    moved = {
+        id(variable): point[id(variable)] + size * rng.random(shape)
+        for variable, size in zip(variables, sizes, strict=True)
+    }
+    change = np.atleast_1d(np.abs(evaluate(expr, point | moved) - evaluate(expr, point)))
+    change = change[np.isfinite(change)]
+    return float(change.mean()) if len(change) else 0.0
+
+
+def _scale(values: Floats, q: Floats, response: float, solved: bool) -> Scale:
+    finite = np.isfinite(values)
+    if not finite.any():
+        return Scale()
+    values, q = values[finite], q[finite] / q[finite].sum()
+    centre = float(q @ values)
+    spread = float(np.sqrt(q @ (values - centre) ** 2))
+    # An outcome that is the same in every scenario is measured by its response instead.
+    if not solved or spread <= 1e-5 * response + 1e-12 * abs(centre):
+        spread = max(spread, response) if response else abs(centre)
+    return Scale(centre, spread or 1.0)

@@ -1,0 +1,62 @@
+"""What both transformations do. It sits among the solvers because scaling needs a solve."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from pyomo.common.gc_manager import PauseGC
+from pyomo.core import Block
+
+from pyomo_dro.errors import ModelError
+from pyomo_dro.scenarios.declaration import Applied, record_of
+from pyomo_dro.scenarios.describe import describe
+from pyomo_dro.scenarios.problem import Model
+from pyomo_dro.sets.divergences import KL, Divergence, checked_divergence
+from pyomo_dro.solvers.scales import estimate_scales
+from pyomo_dro.transforms.divergence import write_robust
+from pyomo_dro.transforms.install import install
+from pyomo_dro.transforms.write_out import write_out
+
+
+def apply_divergence(model: Model, divergence: Any) -> None:
+    divergence = KL() if divergence is None else checked_divergence(divergence)
+    perturbation = _kept(model, adding="divergence", keeping="perturbation")
+    install(model, lambda: _counterpart(model, divergence, perturbation))
+
+
+def apply_perturbation(model: Model, perturbation: Any) -> None:
+    from pyomo_dro.sets.perturbations import Box, checked_perturbation
+
+    perturbation = Box() if perturbation is None else checked_perturbation(perturbation)
+    divergence = _kept(model, adding="perturbation", keeping="divergence")
+    install(model, lambda: _counterpart(model, divergence, perturbation))
+
+
+def _kept(model: Model, adding: str, keeping: str) -> Any:
+    """The set that the other transformation has applied, if it has."""
+    applied = record_of(model).applied
+    if applied is None:
+        return None
+    if (earlier := getattr(applied, adding)) is not None:
+        raise ModelError(
+            f"'dro.{adding}' has already been applied to this model, with {earlier!r}. To try "
+            "several sets, use create_using on the original model, or call dro.solve on it."
+        )
+    return getattr(applied, keeping)
+
+
+def _counterpart(model: Model, divergence: Divergence | None, perturbation: Any) -> Applied:
+    with PauseGC():
+        problem = describe(model)
+        sized = None if divergence is None else divergence.sized(problem.sample_size)
+        block = Block(concrete=True)
+        block.exact = True
+        if perturbation is not None:
+            from pyomo_dro.scenarios.movable import with_movable_data
+            from pyomo_dro.transforms.perturbation import rewrite
+
+            rewritten = rewrite(with_movable_data(problem), perturbation, sized)
+            problem, block.exact = rewritten.problem, rewritten.exact
+        written = write_out(problem, block)
+        write_robust(problem, written, sized, [] if sized is None else estimate_scales(problem))
+    return Applied(block, [problem.objective, *written.replaced], divergence, perturbation)

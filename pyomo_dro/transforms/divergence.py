@@ -1,0 +1,174 @@
+"""The worst case over a divergence ball, as the minimum of its dual.
+
+    max_p sum_i p_i loss_i  =  centre + scale * min dual((loss_i - centre) / scale)
+
+holds for any centre and any positive scale. The right ones make the dual well conditioned.
+The objective and each side of each expectation get a dual of their own.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from pyomo.core import Any as AnyIndex
+from pyomo.core import Block, Constraint, ConstraintList, Objective, Var, log, quicksum
+from pyomo.core.base.expression import ScalarExpression
+from pyomo.core.base.units_container import UnitsError, units
+
+from pyomo_dro.arrays import Floats
+from pyomo_dro.errors import InfeasibleError
+from pyomo_dro.scenarios.problem import Expectation, Expression, Problem, Variable
+from pyomo_dro.sets.ball import Divergence, Dual
+from pyomo_dro.transforms.shelf import indexed_rows, put_copy
+from pyomo_dro.transforms.write_out import Written
+
+
+class Scale(NamedTuple):
+    """Roughly the mean and the standard deviation of an outcome or term, near the optimum."""
+
+    centre: float = 0.0
+    spread: float = 1.0
+
+
+class Readout(ScalarExpression):
+    """An expression that reads like a variable."""
+
+    @property
+    def value(self) -> float | None:
+        found: float | None = self(exception=False)
+        return found
+
+
+def write_robust(
+    problem: Problem, written: Written, divergence: Divergence | None, scales: Sequence[Scale] = ()
+) -> None:
+    """Add the objective and the expectation constraints to `written.block`.
+
+    The divergence is sized; with none, they are plain averages. `scales` has one entry for the
+    outcomes, then one for each expectation.
+    """
+    block, q = written.block, problem.probabilities
+    scales = scales or [Scale()] * (1 + len(problem.expectations))
+    if divergence is None:
+        robust = written.cost + _average(written.outcomes, q)
+    else:
+        block.worst_case = Block(concrete=True)
+        dual = _extreme(block.worst_case, written.outcomes, q, divergence, scales[0], problem.sense)
+        robust = written.cost + dual.value
+        block.eta = Readout(expr=written.cost + dual.eta)
+        block.lam = Readout(expr=dual.lam)
+    block.objective = Objective(expr=robust, sense=problem.sense)
+
+    if divergence is not None and divergence.is_point:
+        divergence = None
+    if problem.expectations:
+        block.expectations = Block(range(len(problem.expectations)))
+    for k, expectation in enumerate(problem.expectations):
+        first, terms, part = written.firsts[k], written.terms[k], block.expectations[k]
+        _hold(part, expectation, first, terms, q, divergence, scales[k + 1])
+
+
+def _hold(
+    block: Any,
+    expectation: Expectation,
+    first: Expression,
+    terms: list[Expression],
+    q: Floats,
+    divergence: Divergence | None,
+    scale: Scale,
+) -> None:
+    """lower <= first + E[term] <= upper, for every distribution in the ball."""
+    lower, upper, unit = expectation.lower, expectation.upper, _unit(terms)
+    block.holds = ConstraintList()
+
+    def require(low: float, body: Expression, high: float) -> None:
+        if not isinstance(body, int | float):
+            sides = [None if math.isinf(side) else side * unit for side in (low, high)]
+            block.holds.add(body == sides[0] if low == high else (sides[0], body, sides[1]))
+        elif not low - 1e-9 * abs(low) <= body <= high + 1e-9 * abs(high):
+            name = expectation.source.name
+            raise InfeasibleError(f"Expectation '{name}' has no variable, and does not hold.")
+
+    if divergence is None:
+        require(lower, first + _average(terms, q), upper)
+    elif lower == upper:
+        # Any ball can shift some mass between any two scenarios, so each must meet it alone.
+        for scenario in np.flatnonzero(q).tolist():
+            require(lower, first + terms[scenario], upper)
+    else:
+        if upper < math.inf:
+            block.upper = Block(concrete=True)
+            highest = _extreme(block.upper, terms, q, divergence, scale, 1).value
+            require(-math.inf, first + highest, upper)
+        if lower > -math.inf:
+            block.lower = Block(concrete=True)
+            lowest = _extreme(block.lower, terms, q, divergence, scale, -1).value
+            require(lower, first + lowest, math.inf)
+
+
+def _average(terms: Iterable[Expression], q: Floats) -> Expression:
+    return quicksum(weight * term for weight, term in zip(q.tolist(), terms, strict=True))
+
+
+def _extreme(
+    block: Any, terms: list[Expression], q: Floats, divergence: Divergence, scale: Scale, sign: int
+) -> Dual:
+    """The highest (sign 1) or lowest (sign -1) expectation of `terms`, in their own units."""
+    scenarios, unit = np.flatnonzero(q).tolist(), _unit(terms)
+    factor, shift = sign / scale.spread / unit, sign * scale.centre / scale.spread
+    losses = [factor * terms[scenario] - shift for scenario in scenarios]
+    dual = divergence.dual(losses, q[scenarios], _PyomoAlgebra(block, scenarios, q[scenarios]))
+    centre, spread = scale.centre * unit, scale.spread * unit
+    return Dual(
+        centre + sign * spread * dual.value, centre + sign * spread * dual.eta, spread * dual.lam
+    )
+
+
+def _unit(terms: list[Expression]) -> Any:
+    """The terms' physical unit; 1 if they have none."""
+    if units._pint_registry is None:  # no model has units, and asking would load pint
+        return 1
+    term = next((term for term in terms if not isinstance(term, int | float)), 0.0)
+    try:
+        unit = units.get_units(term)
+    except (UnitsError, TypeError):  # Pyomo solves models whose units do not add up
+        return 1
+    return 1 if unit is None or str(unit) == "dimensionless" else unit
+
+
+class _PyomoAlgebra:
+    """Writes a dual on a block. Components are indexed by the scenarios' positions."""
+
+    log = staticmethod(log)
+
+    def __init__(self, block: Any, scenarios: list[int], q: Floats) -> None:
+        self.block, self.scenarios, self.q = block, scenarios, q
+
+    def variable(self, name: str, start: float, lower: float | None = None) -> Variable:
+        variable = Var(initialize=start, bounds=(lower, None))
+        self.block.add_component(name, variable)
+        return variable
+
+    def variables(
+        self, name: str, start: float, lower: float | None = None, upper: Floats | None = None
+    ) -> list[Variable]:
+        component, pattern = Var(AnyIndex, dense=False), Var(initialize=start, bounds=(lower, None))
+        self.block.add_component(name, component)
+        pattern.construct()
+        variables = [put_copy(component, scenario, pattern) for scenario in self.scenarios]
+        if upper is not None:
+            for variable, limit in zip(variables, upper.tolist(), strict=True):
+                variable.upper = limit
+        return variables
+
+    def require(self, name: str, relation: Expression) -> None:
+        self.block.add_component(name, Constraint(expr=relation))
+
+    def require_each(self, name: str, relations: Iterable[Expression]) -> None:
+        self.block.add_component(name, indexed_rows(self.scenarios, relations))
+
+    def mean(self, terms: Iterable[Expression]) -> Expression:
+        return _average(terms, self.q)

@@ -1,0 +1,69 @@
+"""Fast creation of many variables and constraints, filed under the names of their originals."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+from weakref import ref
+
+from pyomo.common.modeling import unique_component_name
+from pyomo.core import Any as AnyIndex
+from pyomo.core import Block, Constraint, Var
+from pyomo.core.base.constraint import ConstraintData
+from pyomo.core.base.var import VarData
+
+from pyomo_dro.scenarios.problem import Expression, Variable
+
+
+def put_copy(component: Any, key: Any, original: Variable) -> Variable:
+    """A variable like `original` at `component[key]`, without Pyomo's slow checks of the key."""
+    copy = VarData.copy(original)
+    copy._component, copy._index = ref(component), key
+    component._data[key] = copy
+    return copy
+
+
+def put_row(component: Any, key: Any, relation: Expression) -> Any:
+    row = component._data[key] = ConstraintData(relation, component)
+    row._index = key
+    return row
+
+
+def indexed_rows(keys: Iterable[Any], relations: Iterable[Expression]) -> Any:
+    component = Constraint(AnyIndex)
+    component.construct()
+    for key, relation in zip(keys, relations, strict=True):
+        put_row(component, key, relation)
+    return component
+
+
+class Shelf:
+    """A block of indexed components: the copy of `sold[j]` for scenario 3 is `sold[3, j]`."""
+
+    def __init__(self, parent: Any, name: str, kind: type) -> None:
+        self.block = Block(concrete=True)
+        parent.add_component(name, self.block)
+        self._kind = kind
+        self._components: dict[tuple[str, str], Any] = {}
+
+    def place(self, original: Any, prefix: tuple[int, ...]) -> tuple[Any, tuple[Any, ...]]:
+        """The component for copies of `original`, and an index that is free after `prefix`."""
+        source = original.parent_component() if hasattr(original, "parent_component") else None
+        units = source.get_units() if source is not None and self._kind is Var else None
+        named = source is not None and source.parent_block() is not None
+        name = source.local_name if source is not None and named else "auxiliary"
+        component = self._components.get((name, str(units)))
+        if component is None:
+            options = {"dense": False, "units": units} if self._kind is Var else {}
+            component = self._components[name, str(units)] = self._kind(AnyIndex, **options)
+            self.block.add_component(unique_component_name(self.block, name), component)
+        if named:
+            index = original.index()
+            index = () if index is None else index if type(index) is tuple else (index,)
+            if (prefix or index) and key_of(prefix + index) not in component._data:
+                return component, index
+        return component, (f"#{len(component._data)}",)
+
+
+def key_of(index: tuple[Any, ...]) -> Any:
+    return index[0] if len(index) == 1 else index

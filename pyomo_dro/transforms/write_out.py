@@ -1,0 +1,270 @@
+"""A `Problem` as plain Pyomo: every scenario's variables and rows, on one block.
+
+The objective and the expectation constraints are left to the caller, who gets their pieces.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+from pyomo.common.gc_manager import PauseGC
+from pyomo.common.numeric_types import native_types
+from pyomo.core import ConcreteModel, Constraint, Integers, Var, value
+from pyomo.core.base.constraint import ConstraintData
+from pyomo.core.expr.numeric_expr import MonomialTermExpression
+from pyomo.core.expr.relational_expr import EqualityExpression
+from pyomo.core.expr.visitor import sizeof_expression
+
+from pyomo_dro.errors import DataError, InfeasibleError, LimitError
+from pyomo_dro.scenarios.problem import Expression, Problem, Row, Template, Variable
+from pyomo_dro.transforms.shelf import Shelf, key_of, put_copy, put_row
+
+SIZE_LIMIT = 30_000_000  # variables, numbers and operators: about 3 GB of Pyomo objects
+
+
+@dataclass
+class Written:
+    """The problem's pieces, in the variables that a solver of `block` will see."""
+
+    block: Any
+    decisions: list[Variable]  # in the order of `Problem.decisions`
+    recourse: list[list[list[Variable]]]  # by template, then member, then variable
+    cost: Expression
+    outcomes: list[Expression]  # by scenario, in the objective's own sense
+    firsts: list[Expression]  # by expectation
+    terms: list[list[Expression]]  # by expectation, then scenario
+    scenario_rows: list[list[Any]]  # by scenario: its ConstraintData
+    replaced: list[Any]  # the user's constraints that must not stay active beside `block`
+
+
+def write_out(problem: Problem, block: Any) -> Written:
+    """Write on `block` what the user's model lacks. The model itself is not changed.
+
+    The model's first stage is reused, and so are its scenarios if it writes them all out.
+    """
+    if problem.written_out:
+        return _as_it_stands(problem, block)
+    return _Writer(problem, block, in_place=True).write()
+
+
+def stand_alone(problem: Problem) -> Written:
+    """A fresh model that shares no variable or Param with the user's. `Written.block` is it."""
+    return _Writer(problem, ConcreteModel(), in_place=False).write()
+
+
+def check_size(problem: Problem) -> None:
+    """Refuse a problem too large to write out."""
+    size = sum(len(template.members) * _size(template) for template in problem.templates)
+    if size > SIZE_LIMIT:
+        raise LimitError(
+            f"Written out, these {problem.size:,} scenarios take {size:,} variables, numbers and "
+            f"operators, and the limit is {SIZE_LIMIT:,}. Call dro.solve without solver=, which "
+            f"copies no scenario of a linear model, or use at most "
+            f"{problem.size * SIZE_LIMIT // size:,} scenarios."
+        )
+
+
+def _size(template: Template) -> int:
+    if len(template.members) == 1:  # it is in memory already, so a rough count will do
+        return len(template.variables) + 3 * len(template.rows)
+    pieces = [template.outcome, *template.terms, *(row.expr for row in template.rows)]
+    return len(template.variables) + sum(map(sizeof_expression, pieces))
+
+
+def _blank(problem: Problem, block: Any) -> Written:
+    size = problem.size
+    terms: list[list[Expression]] = [[0.0] * size for _ in problem.expectations]
+    return Written(block, [], [], 0.0, [0.0] * size, [], terms, [[]] * size, [])
+
+
+def _as_it_stands(problem: Problem, block: Any) -> Written:
+    written = _blank(problem, block)
+    written.decisions, written.cost = problem.decisions, problem.cost
+    written.firsts = [expectation.first for expectation in problem.expectations]
+    written.replaced = [expectation.source for expectation in problem.expectations]
+    for template in problem.templates:
+        scenario = int(template.members[0])
+        written.recourse.append([template.variables])
+        written.outcomes[scenario] = template.outcome
+        written.scenario_rows[scenario] = template.rows
+        for terms, term in zip(written.terms, template.terms, strict=True):
+            terms[scenario] = term
+    return written
+
+
+class _Writer:
+    def __init__(self, problem: Problem, block: Any, in_place: bool) -> None:
+        check_size(problem)
+        self.problem = problem
+        self.root = problem.model.model() if in_place else None
+        self.written = _blank(problem, block)
+        self.shared = Shelf(block, "first_stage", Var)
+        self.shared_rows = Shelf(block, "first_stage_rows", Constraint)
+        self.recourse = Shelf(block, "recourse", Var)
+        self.recourse_rows = Shelf(block, "recourse_rows", Constraint)
+        self.stand_ins: dict[int, Any] = {}  # by the id of a variable or Param
+        self.named: dict[int, Expression] = {}  # the current scenario's named expressions
+
+    def write(self) -> Written:
+        problem, written = self.problem, self.written
+        with PauseGC():
+            written.decisions = [self.copy(decision) for decision in problem.decisions]
+            if self.root is None:
+                self.merge_copies()
+            written.cost = self.copy(problem.cost)
+            written.firsts = [self.copy(expectation.first) for expectation in problem.expectations]
+            links = [] if self.root is None else problem.links
+            kept = {id(row) for row in self.share([*problem.rows, *links])}
+            written.recourse = [self.write_members(template) for template in problem.templates]
+            kept.update(id(row) for row in self.share(problem.nominal))
+            if self.root is not None:
+                active = problem.model.component_data_objects(Constraint, active=True)
+                written.replaced = [row for row in active if id(row) not in kept]
+        return written
+
+    def merge_copies(self) -> None:
+        """Let each first-stage variable stand for its copies, within the bounds of them all."""
+        for twin, decision in self.problem.copies:
+            merged = self.stand_ins[id(twin)] = self.copy(decision)
+            lower, upper = (twin.value, twin.value) if twin.fixed else twin.bounds
+            if not twin.is_continuous() and merged.is_continuous():
+                merged.bounds, merged.domain = merged.bounds, Integers
+            if lower is not None and (merged.lb is None or lower > merged.lb):
+                merged.lower = lower
+            if upper is not None and (merged.ub is None or upper < merged.ub):
+                merged.upper = upper
+
+    def share(self, rows: list[Row]) -> Iterator[Row]:
+        """Write rows that belong to no one scenario, and yield those that serve as they are."""
+        for row in rows:
+            relation = self.copy(row.expr)
+            if isinstance(row, ConstraintData) and relation is row.expr and self.reuses(row):
+                yield row
+            elif _binds(relation, row):
+                component, index = self.shared_rows.place(row, ())
+                put_row(component, key_of(index), relation)
+
+    def write_members(self, template: Template) -> list[list[Variable]]:
+        written, stand_ins = self.written, self.stand_ins
+        params = [id(column.param) for column in template.columns]
+        units = [self.units_of(column.param) for column in template.columns]
+        has_units = any(unit is not None for unit in units)
+        variable_places: list[tuple[Any, tuple[Any, ...]]] = []
+        row_places: dict[int, tuple[Any, tuple[Any, ...]]] = {}
+        recourse = []
+        for scenario, data in zip(template.members.tolist(), template.data.tolist(), strict=True):
+            self.named.clear()
+            if has_units:
+                data = [x if u is None else x * u for x, u in zip(data, units, strict=True)]
+            stand_ins.update(zip(params, data, strict=True))
+            variables, rows = [], []
+            try:
+                for position, original in enumerate(template.variables):
+                    if not recourse:
+                        variable_places.append(self.recourse.place(original, (scenario,)))
+                    component, index = variable_places[position]
+                    key = (scenario, *index) if index else scenario
+                    variables.append(self.new_variable(original, component, key))
+                for position, row in enumerate(template.rows):
+                    relation = self.copy(row.expr)
+                    if _binds(relation, row):
+                        if position not in row_places:
+                            row_places[position] = self.recourse_rows.place(row, (scenario,))
+                        component, index = row_places[position]
+                        key = (scenario, *index) if index else scenario
+                        rows.append(put_row(component, key, relation))
+                written.outcomes[scenario] = self.copy(template.outcome)
+                for terms, term in zip(written.terms, template.terms, strict=True):
+                    terms[scenario] = self.copy(term)
+            except InfeasibleError as error:
+                label = self.problem.labels[scenario]
+                raise InfeasibleError(f"In scenario {label}: {error}") from None
+            except (ArithmeticError, ValueError) as error:
+                raise DataError(
+                    f"The model cannot be evaluated at the data of scenario "
+                    f"{self.problem.labels[scenario]} ({error}). Correct or drop that sample."
+                ) from error
+            written.scenario_rows[scenario] = rows
+            recourse.append(variables)
+        for param in params:
+            stand_ins.pop(param, None)
+        self.named.clear()
+        return recourse
+
+    def units_of(self, param: Any) -> Any:
+        component = param.parent_component()
+        return None if self.root is None or component is None else component.get_units()
+
+    def reuses(self, item: Any) -> bool:
+        return self.root is not None and item.model() is self.root
+
+    def new_variable(self, original: Variable, component: Any, key: Any) -> Variable:
+        copy = self.stand_ins[id(original)] = put_copy(component, key, original)
+        if type(copy._lb) not in native_types:
+            copy._lb = self.copy(copy._lb)
+        if type(copy._ub) not in native_types:
+            copy._ub = self.copy(copy._ub)
+        return copy
+
+    def copy(self, node: Expression) -> Expression:
+        """The expression in the stand-ins, with constants folded. Unchanged parts are shared."""
+        found = self.stand_ins.get(id(node))
+        if found is not None:
+            return found
+        kind = type(node)
+        if kind in native_types:
+            return node
+        if kind is MonomialTermExpression:
+            coefficient, variable = node.args
+            args = self.copy(coefficient), self.copy(variable)
+            if args[0] is coefficient and args[1] is variable:
+                return node
+            return args[0] * args[1] if type(args[1]) in native_types else kind(args)
+        if not node.is_expression_type():
+            found = self.stand_ins[id(node)] = self.first_met(node)
+            return found
+        if node.is_named_expression_type():
+            if id(node) not in self.named:
+                inner = self.copy(node.expr)
+                self.named[id(node)] = node if inner is node.expr and self.reuses(node) else inner
+            return self.named[id(node)]
+
+        new, changed, constant = [], False, True
+        for arg in node.args:
+            found = self.copy(arg)
+            new.append(found)
+            changed = changed or found is not arg
+            constant = constant and type(found) in native_types
+        if not changed:
+            return node
+        if constant and node.is_numeric_type():
+            return node._apply_operation(new)
+        return node.create_node_with_local_data(tuple(new))
+
+    def first_met(self, leaf: Any) -> Expression:
+        """What stands for a leaf that is the same in every scenario."""
+        if not leaf.is_component_type():  # a unit or a constant
+            return value(leaf) if self.root is None else leaf
+        if self.reuses(leaf):
+            return leaf
+        if not leaf.is_variable_type():
+            return value(leaf)
+        component, index = self.shared.place(leaf, ())
+        return self.new_variable(leaf, component, key_of(index))
+
+
+def _binds(relation: Expression, row: Row) -> bool:
+    """Whether any variable or Param is left in a row. If none is, the row must hold."""
+    sides = relation.args
+    for side in sides:
+        if type(side) not in native_types:
+            return True
+    numbers = [side for side in sides if side is not None]
+    if isinstance(relation, EqualityExpression):
+        numbers.append(numbers[0])
+    if any(a - b > 1e-9 * max(abs(a), abs(b), 1) for a, b in pairwise(numbers)):
+        raise InfeasibleError(f"Constraint '{row.name}' reads {relation}, which cannot hold.")
+    return False
