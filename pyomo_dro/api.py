@@ -12,8 +12,10 @@ from pyomo_dro.errors import (
     UnboundedError,
     UnsupportedError,
 )
+from pyomo_dro.scenarios.builder.recipe import from_builder
 from pyomo_dro.scenarios.declare import declare_expectation, declare_samples, declare_scenarios
 from pyomo_dro.scenarios.files import read_samples
+from pyomo_dro.scenarios.mpisppy import from_mpisppy
 from pyomo_dro.scenarios.smps.model import read_smps
 from pyomo_dro.sets.divergences import (
     KL,
@@ -52,6 +54,8 @@ __all__ = [
     "declare_expectation",
     "declare_samples",
     "declare_scenarios",
+    "from_builder",
+    "from_mpisppy",
     "read_samples",
     "read_smps",
     "worst_case",

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Collection
 from pathlib import Path
+from textwrap import dedent
 from typing import NamedTuple
 
 from pyomo_dro.errors import DataError, DROError, UnsupportedError
@@ -56,7 +57,7 @@ def read_sections(path: Path, keywords: Collection[str]) -> list[Section]:
         raise DataError(f"Cannot read {path}: {error.strerror}.") from None
     known = {*keywords, *_EXTENSIONS, "ENDATA"}
     sections: list[Section] = []
-    for number, raw in enumerate(text.split("\n"), 1):
+    for number, raw in enumerate(dedent(text).split("\n"), 1):
         fields = raw.split()
         if not fields or fields[0][0] == "*":
             continue

@@ -74,7 +74,8 @@ def _add_params(
     positions = defaultdict(list)
     for at, entry in enumerate(entries):
         positions[entry.kind].append(at)
-    params, frames = {}, {}
+    params: dict[Entry, Any] = {}
+    frames = {}
     for kind, places in positions.items():
         own = [entries[at] for at in places]
         keys = [(e.row, e.column) if kind == "coefficient" else e.row or e.column for e in own]

@@ -1,0 +1,1 @@
+"""Models from a function that builds one scenario, and how its numbers follow the data."""

@@ -1,0 +1,109 @@
+"""What a user added to a model after `from_builder`, and how it carries over to other data."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+from pyomo.common.modeling import unique_component_name
+from pyomo.core.base import Constraint, Objective, Var
+from pyomo.core.expr.visitor import identify_variables, replace_expressions
+
+from pyomo_dro.errors import UnsupportedError
+from pyomo_dro.scenarios.builder.forms import Form, Writer
+from pyomo_dro.scenarios.contents import read_contents
+from pyomo_dro.scenarios.declaration import Scenarios, record_of
+from pyomo_dro.scenarios.declare import declare_expectation
+from pyomo_dro.scenarios.joining import Place, at_place, name_of, place_of, weighted_sum
+from pyomo_dro.scenarios.problem import Expression, Model, Problem, Variable
+
+
+def cannot_follow(name: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"'{name}' was added or changed after from_builder, so how it depends on the data is not "
+        "known. State it in the builder; if it holds on average, name it in expectations=[...]."
+    )
+
+
+def common_term(problem: Problem, position: int) -> Form:
+    """The term of an added expectation, if it reads the same in every scenario."""
+    labels = problem.labels.tolist()
+    forms = []
+    for template in problem.templates:
+        forms.append(Form(problem.model.scenario[labels[template.members[0]]]))
+        forms[-1].add(("term", position, 0), template.terms[position])
+        if not forms[-1].matches(forms[0]):
+            raise cannot_follow(problem.expectations[position].source.name)
+    return forms[0]
+
+
+def scenario_around(entry: Any, model: Model) -> Any:
+    """The scenario's block that holds the entry, or None."""
+    while entry is not None and entry.parent_component() is not model.scenario:
+        entry = entry.parent_block()
+    return entry
+
+
+def carry_additions(problem: Problem, own_rows: list[Any], new: Model) -> None:
+    """Give `new` the first-stage rows, bounds, costs and expectations that were added."""
+    old = problem.model
+    own = set(map(id, own_rows))
+    copy_of = {id(shared): copy for copy, shared in problem.copies}
+    twins = {}
+    for variable in read_contents(old, record_of(old)).variables:
+        if scenario_around(variable, old) is None:
+            twins[id(variable)] = _twin(variable, copy_of.get(id(variable)), old, new)
+    twins |= {id(copy): twins[id(shared)] for copy, shared in problem.copies if id(shared) in twins}
+
+    def moved(expr: Expression, name: str) -> Expression:
+        if any(id(variable) not in twins for variable in identify_variables(expr)):
+            raise cannot_follow(name)
+        return replace_expressions(expr, twins)
+
+    def add(name: str, expr: Expression) -> Any:
+        row = Constraint(expr=expr)
+        new.add_component(unique_component_name(new, name), row)
+        return row
+
+    for row in [*problem.rows, *problem.nominal, *(r for t in problem.templates for r in t.rows)]:
+        source: Any = row
+        if id(source.parent_component()) not in own and scenario_around(row, old) is None:
+            add(row.name, moved(row.expr, row.name))
+
+    objective = next(new.component_data_objects(Objective, active=True))
+    if objective.sense != problem.sense:
+        raise cannot_follow(problem.objective.name)
+    objective.expr += moved(problem.cost, problem.objective.name)
+
+    declaration = record_of(new).declaration
+    assert isinstance(declaration, Scenarios)
+    for position, expectation in enumerate(problem.expectations):
+        if id(expectation.source) in own:
+            continue
+        name, form = expectation.source.name, common_term(problem, position)
+        terms = [
+            Writer(form, form.numbers, partial(_variable, block)).write(("term", position, 0))
+            for block in new.scenario.values()
+        ]
+        body = moved(expectation.first, name) + weighted_sum(declaration.probabilities, terms)
+        declare_expectation(new, add(name, (expectation.lower, body, expectation.upper)), terms)
+
+
+def _twin(variable: Variable, copy: Variable | None, old: Model, new: Model) -> Variable:
+    twin = at_place(new, place_of(variable, old))
+    if twin is None:
+        twin = Var()
+        new.add_component(unique_component_name(new, variable.name), twin)
+    twin.domain = variable.domain
+    if copy is None or variable.bounds != copy.bounds:  # otherwise they are the builder's
+        twin.bounds = variable.bounds
+    twin.set_value(variable.value, skip_validation=True)
+    twin.fixed = variable.fixed
+    return twin
+
+
+def _variable(block: Any, place: Place) -> Variable:
+    for root in (block, block.model()):
+        if (variable := at_place(root, place)) is not None:
+            return variable
+    raise cannot_follow(name_of(place))

@@ -1,0 +1,229 @@
+"""Declares a model from a function that builds one scenario from one row of data."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import pandas as pd
+from pyomo.common.gc_manager import PauseGC
+from pyomo.common.modeling import unique_component_name
+from pyomo.core.base import Constraint, Var
+
+from pyomo_dro.arrays import Floats
+from pyomo_dro.errors import DataError, ModelError, OptionError
+from pyomo_dro.scenarios.builder.additions import cannot_follow, carry_additions
+from pyomo_dro.scenarios.builder.forms import Form, form_of, sides_of
+from pyomo_dro.scenarios.builder.rows import (
+    Path,
+    column_name,
+    component_name,
+    is_number,
+    items_of,
+    read_rows,
+    with_numbers,
+)
+from pyomo_dro.scenarios.declaration import record_of
+from pyomo_dro.scenarios.declare import components, declare_expectation, entries
+from pyomo_dro.scenarios.describe import describe
+from pyomo_dro.scenarios.joining import (
+    Place,
+    join,
+    make_scenario,
+    make_scenarios,
+    name_of,
+    objective_of,
+    place_of,
+    weighted_sum,
+)
+from pyomo_dro.scenarios.probabilities import check_sample_size, read_probabilities
+from pyomo_dro.scenarios.problem import Expression, Model, Variable
+
+Side = tuple[
+    Place, int, bool
+]  # a scenario's row, which of its sides, and whether it is an equality
+
+
+def from_builder(
+    build: Callable[[Any], Model],
+    samples: Any,
+    first_stage: Any = None,
+    *,
+    probabilities: Any = None,
+    sample_size: float | None = None,
+    expectations: Any = None,
+    uncertain: Any = None,
+) -> Model:
+    """Join `build(row)` for each row of `samples` into one declared model.
+
+    `first_stage` names the variables that are chosen before the data is known. They keep their
+    names in the result, and each scenario is the block `model.scenario[label]`. `expectations`
+    names constraints that hold on average, not in each scenario. `uncertain` names the columns that
+    a perturbation moves: by default, all that hold numbers.
+    """
+    if not callable(build):
+        raise OptionError("Pass a function that builds one scenario's model from one row of data.")
+    if first_stage is None:
+        raise OptionError(
+            "Name the variables that are chosen before the data is known, as in "
+            "first_stage=['order']. If there are none, pass first_stage=[]."
+        )
+    check_sample_size(sample_size)
+    recipe = Recipe(
+        _Function(build),
+        _names(first_stage),
+        _names(expectations or []),
+        None if uncertain is None else _names(uncertain),
+    )
+    return recipe.assemble(samples, probabilities, sample_size)
+
+
+def _names(given: Any) -> list[str]:
+    if hasattr(given, "ctype"):
+        return [given.name]
+    if isinstance(given, str) or not isinstance(given, Iterable):
+        return [str(given)]
+    return [name for item in given for name in _names(item)]
+
+
+@dataclass
+class _Function:
+    """Lets a lambda or a closure be cloned and pickled with its model."""
+
+    call: Callable[[Any], Model]
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> _Function:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from joblib import wrap_non_picklable_objects
+
+        return _Function, (wrap_non_picklable_objects(self.call, keep_wrapper=False),)
+
+
+@dataclass
+class Recipe:
+    """How a model was built: enough to build it again from other data."""
+
+    function: _Function
+    first_stage: list[str]
+    expectations: list[str]
+    uncertain: list[str] | None
+    model: Model = None
+    rows: dict[Any, Any] = field(default_factory=dict)  # by the scenario's label
+    averaged: list[tuple[Any, Side]] = field(default_factory=list)  # each with the model's row
+    own_rows: list[Any] = field(default_factory=list)  # the Constraints at the top that we wrote
+
+    def build(self, row: Any) -> Model:
+        return self.function.call(with_numbers(row, {}))  # a copy: the builder may change it
+
+    def rebuild(self, samples: Any) -> Model:
+        problem = describe(self.model)
+        label, template = problem.labels.tolist()[0], problem.templates[0]
+        block = self.model.scenario[label]
+        fresh, _ = self.read_fresh(self.rows[label], label)
+        if not fresh.matches(form_of(block, template.rows, template.outcome)):
+            raise cannot_follow(block.name)
+        model = self.assemble(samples, None, None)
+        carry_additions(problem, self.own_rows, model)
+        return model
+
+    def read_fresh(self, row: Any, label: Any) -> tuple[Form, dict[Side, list[Expression]]]:
+        """Build one scenario, and give its form and its excess in each expectation."""
+        scenario = make_scenario(self.build, row, label)
+        if self.expectations:
+            scenario = scenario.clone()  # taking them out changes it
+        terms = self.take_expectations([scenario])
+        rows = scenario.component_data_objects(Constraint, active=True)
+        return form_of(scenario, rows, objective_of(scenario, label).expr), terms
+
+    def assemble(self, samples: Any, probabilities: Any, sample_size: float | None) -> Model:
+        labels, rows = read_rows(samples)
+        _check_rows(labels, rows, self.uncertain)
+        weights = read_probabilities(None, probabilities, labels)
+        with PauseGC():
+            scenarios = list(make_scenarios(self.build, rows, labels))
+            copies: dict[Place, list[Variable]] = defaultdict(list)
+            listed = _find(scenarios, self.first_stage, Var, "first_stage=")
+            for scenario, variables in zip(scenarios, listed, strict=True):
+                for variable in variables:
+                    copies[place_of(variable, scenario)].append(variable)
+            terms = self.take_expectations(scenarios)
+            model = join(scenarios, labels, copies, weights, sample_size)
+            averaged = [
+                (_add_expectation(model, weights, side, own), side) for side, own in terms.items()
+            ]
+        record_of(model).source = replace(
+            self,
+            model=model,
+            rows=dict(zip(model.scenarios, rows, strict=True)),
+            averaged=averaged,
+            own_rows=list(model.component_objects(Constraint, descend_into=False)),
+        )
+        return model
+
+    def take_expectations(self, scenarios: list[Model]) -> dict[Side, list[Expression]]:
+        """Deactivate the rows that hold on average, and give each scenario's excess in each."""
+        terms: dict[Side, list[Expression]] = defaultdict(partial(list, [0.0] * len(scenarios)))
+        listed = _find(scenarios, self.expectations, Constraint, "expectations=")
+        for position, (scenario, rows) in enumerate(zip(scenarios, listed, strict=True)):
+            for row in (row for row in rows if row.active):
+                for side, (excess, is_equality) in enumerate(sides_of(row)):
+                    terms[place_of(row, scenario), side, is_equality][position] = excess
+                row.deactivate()
+        return terms
+
+
+def _find(scenarios: list[Model], names: list[str], ctype: type, what: str) -> list[list[Any]]:
+    """The named entries of each scenario. One may be missing from some, but not from all."""
+    found: list[list[Any]] = [[] for _ in scenarios]
+    for name in names:
+        is_known = False
+        for scenario, own in zip(scenarios, found, strict=True):
+            component = scenario.find_component(name)
+            if component is not None:
+                own += components(scenario, component, ctype, what)
+                is_known = True
+        if not is_known:
+            known = ", ".join(item.name for item in scenarios[0].component_objects(ctype))
+            raise OptionError(
+                f"{what} has {name!r}, which is not a {ctype.__name__} of the scenarios. They "
+                f"have: {known[:200] or 'none'}."
+            )
+    return [entries(own) for own in found]
+
+
+def _add_expectation(model: Model, weights: Floats, side: Side, terms: list[Expression]) -> Any:
+    place, _, is_equality = side
+    mean = weighted_sum(weights, terms)
+    if not getattr(mean, "is_potentially_variable", bool)():
+        raise ModelError(f"Expectation '{name_of(place)}' holds no variable. Remove it.")
+    row = Constraint(expr=mean == 0 if is_equality else mean <= 0)
+    model.add_component(unique_component_name(model, name_of(place)), row)
+    declare_expectation(model, row, term=terms)
+    return row
+
+
+def _check_rows(labels: pd.Index, rows: list[Any], uncertain: list[str] | None) -> None:
+    """Infinite numbers pass: as a bound they are valid, and elsewhere the model is refused."""
+    known: dict[Path, None] = {}
+    for label, row in zip(labels.tolist(), rows, strict=True):
+        for path, item in items_of(row):
+            if item is pd.NA or (is_number(item) and math.isnan(item)):
+                raise DataError(
+                    f"Sample {label!r} of '{column_name(path)}' is missing. Fill it in, or drop "
+                    "that row or column."
+                )
+            if is_number(item):
+                known[path] = None
+    names = [name(path) for path in known for name in (column_name, component_name)]
+    for name in uncertain or []:
+        if name not in names:
+            raise OptionError(
+                f"uncertain= has {name!r}, which is not a column of numbers. The samples have: "
+                f"{', '.join(dict.fromkeys(names))[:200] or 'none'}."
+            )

@@ -1,0 +1,199 @@
+"""Turns the scenarios of `from_builder` into templates whose data sits in Params."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+from pyomo.core.base import Param, Reals, Var
+from pyomo.core.expr.relational_expr import EqualityExpression, InequalityExpression
+from pyomo.core.expr.visitor import identify_mutable_parameters, identify_variables
+
+from pyomo_dro.arrays import Floats
+from pyomo_dro.errors import DataError, UnsupportedError
+from pyomo_dro.scenarios.builder.additions import cannot_follow, common_term, scenario_around
+from pyomo_dro.scenarios.builder.affine import AffineForm, subject_of
+from pyomo_dro.scenarios.builder.forms import Form, Writer, form_of
+from pyomo_dro.scenarios.builder.recipe import Recipe, Side
+from pyomo_dro.scenarios.builder.rows import (
+    Path,
+    column_name,
+    component_name,
+    is_number,
+    items_of,
+    with_numbers,
+)
+from pyomo_dro.scenarios.joining import Place, at_place, name_of
+from pyomo_dro.scenarios.problem import Column, Problem, Row, Template, Variable
+
+
+def recover_templates(problem: Problem, recipe: Recipe) -> Problem:
+    return _Recovery(problem, recipe).run()
+
+
+class _Recovery:
+    def __init__(self, problem: Problem, recipe: Recipe) -> None:
+        self.problem, self.recipe, self.model = problem, recipe, problem.model
+        self.labels = problem.labels.tolist()
+        self.items = [dict(items_of(recipe.rows[label])) for label in self.labels]
+        self.paths = self._moving_paths()
+        self.data = np.array([[own[path] for path in self.paths] for own in self.items], float)
+        sides = {id(row): side for row, side in recipe.averaged}
+        self.sides: dict[int, Side] = {}
+        self.added: dict[int, Form] = {}
+        for k, expectation in enumerate(problem.expectations):
+            if id(expectation.source) in sides:
+                self.sides[k] = sides[id(expectation.source)]
+            else:
+                self.added[k] = common_term(problem, k)
+        self.domains: list[Any] = [Reals] * len(self.paths)
+        self.first_stage_rows: list[Row] = []
+
+    def _moving_paths(self) -> list[Path]:
+        wanted = self.recipe.uncertain
+        paths = [
+            path
+            for path in dict.fromkeys(p for own in self.items for p in own if is_number(own[p]))
+            if wanted is None or column_name(path) in wanted or component_name(path) in wanted
+        ]
+        if not paths:
+            raise UnsupportedError(
+                "The samples hold no numbers that a perturbation could move. Pass from_builder a "
+                "table of the data itself."
+            )
+        for label, own in zip(self.labels, self.items, strict=True):
+            for path in paths:
+                if not (is_number(own.get(path)) and math.isfinite(own[path])):
+                    raise DataError(
+                        f"Sample {label!r} has no finite number for '{column_name(path)}'. List "
+                        "only the columns that may move in from_builder's uncertain=[...]."
+                    )
+        return paths
+
+    def run(self) -> Problem:
+        problem = self.problem
+        forms = {int(t.members[0]): self._form_of_template(t) for t in problem.templates}
+        alike = defaultdict(list)
+        for position, own in enumerate(self.items):
+            held = own.keys() - set(self.paths)
+            alike[frozenset((path, repr(own[path])) for path in held)].append(position)
+        self._read_domains()
+        names = [column_name(path) for path in self.paths]
+        templates = []
+        for pending in alike.values():
+            while pending:
+                first = pending[0]
+                fit = AffineForm(partial(self._form_at, first), self.data, first, names)
+                faults = {k: fit.mismatch(forms[k], self.data[k]) for k in pending}
+                if faults[first] is not None:
+                    raise UnsupportedError(
+                        f"{subject_of(faults[first])} of scenario {self.labels[first]!r} is not "
+                        "what the builder gives now. Make every change in the builder, and let it "
+                        "depend on its row alone."
+                    )
+                members = [k for k in pending if faults[k] is None]
+                pending = [k for k in pending if faults[k] is not None]
+                # The rest may differ through their labels, but not through the data that moves.
+                for other in pending[:1]:
+                    fit.require(self.data[other])
+                templates.append(self._template(fit, members))
+        rows = problem.rows + self.first_stage_rows
+        return replace(problem, templates=templates, rows=rows, written_out=False)
+
+    def _form_at(self, position: int, point: Floats) -> Form:
+        label = self.labels[position]
+        numbers = dict(zip(self.paths, point.tolist(), strict=True))
+        form, terms = self.recipe.read_fresh(with_numbers(self.recipe.rows[label], numbers), label)
+        for k, side in self.sides.items():
+            form.add(("term", side[0], k), terms[side][0])
+        return form
+
+    def _form_of_template(self, template: Template) -> Form:
+        block = self.model.scenario[self.labels[template.members[0]]]
+        for row in [*template.rows, *self.problem.nominal]:
+            if scenario_around(row, self.model) is not block:
+                raise cannot_follow(row.name)
+        form = form_of(block, template.rows, template.outcome)
+        for k, side in self.sides.items():
+            form.add(("term", side[0], k), template.terms[k])
+        return form
+
+    def _read_domains(self) -> None:
+        """A column that the builder copies into a Param takes that Param's domain."""
+        block = self.model.scenario[self.labels[0]]
+        blocks = [self.model.scenario[label] for label in self.labels]
+        for param in block.component_objects(Param):
+            if param.domain.bounds() == (None, None):
+                continue
+            twins = [
+                other.find_component(param.getname(True, relative_to=block)) for other in blocks
+            ]
+            tables: list[dict[Any, Any]] = [
+                {} if twin is None else twin.extract_values() for twin in twins
+            ]
+            for index in tables[0]:
+                values = np.array([table.get(index, np.nan) for table in tables])
+                for column in np.flatnonzero((values[:, None] == self.data).all(axis=0)):
+                    self.domains[column] = param.domain
+
+    def _template(self, fit: AffineForm, members: list[int]) -> Template:
+        columns = []
+        for path, domain, value in zip(self.paths, self.domains, fit.origin.tolist(), strict=True):
+            param = Param(name=column_name(path), mutable=True, initialize=value, within=domain)
+            param.construct()
+            columns.append(Column(param, column_name(path), component_name(path)))
+        block = self.model.scenario[self.labels[members[0]]]
+        recourse: dict[Place, Variable] = {}
+
+        def variable_at(place: Place) -> Variable:
+            if place not in recourse:
+                shared = at_place(self.model, place)
+                if getattr(shared, "ctype", None) is Var:
+                    return shared
+                variable = recourse[place] = Var(name=name_of(place))
+                variable.construct()
+                variable.domain = at_place(block, place).domain
+                variable.bounds = [numbers.get((("bound", place, k), None)) for k in (0, 1)]
+            return recourse[place]
+
+        numbers = fit.expressions([column.param for column in columns])
+        writer = Writer(fit.form, numbers, variable_at)
+        rows = []
+        for key, is_equality in fit.form.shape.items():
+            part: Any = key
+            if part[0] == "row":
+                args = (writer.write(part), 0.0)
+                relation = (
+                    EqualityExpression(args) if is_equality else InequalityExpression(args, False)
+                )
+                is_first_stage = not list(identify_mutable_parameters(relation)) and all(
+                    variable.model() is self.model for variable in identify_variables(relation)
+                )
+                home = self.first_stage_rows if is_first_stage else rows
+                home.append(Row(name_of(part[1]), relation))
+            elif part[0] == "bound" and not isinstance(bound := writer.write(part), float):
+                # A recourse variable has this as its own bound; a shared one needs a row.
+                variable = variable_at(part[1])
+                if part[1] not in recourse:
+                    relation = variable <= bound if part[2] else variable >= bound
+                    rows.append(Row(f"the bound of {variable.name}", relation))
+        terms = [
+            writer.write(("term", self.sides[k][0], k))
+            if k in self.sides
+            else Writer(self.added[k], self.added[k].numbers, variable_at).write(("term", k, 0))
+            for k in range(len(self.problem.expectations))
+        ]
+        outcome = writer.write(("outcome", (), 0))
+        return Template(
+            members=np.array(members),
+            variables=list(recourse.values()),
+            rows=rows,
+            outcome=outcome,
+            terms=terms,
+            columns=columns,
+            data=np.asfortranarray(self.data[members]),
+        )

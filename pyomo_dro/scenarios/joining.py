@@ -1,0 +1,162 @@
+"""Joins models of one scenario each into one declared model that writes them all out.
+
+Each becomes a block of `model.scenario`. Its first-stage variables stay there as copies, tied by
+`model.non_anticipativity` to shared variables that carry the same names at the top.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, TypeAlias
+
+import pandas as pd
+from pyomo.common.modeling import unique_component_name
+from pyomo.core import base
+from pyomo.core.base.block import BlockData
+
+from pyomo_dro.arrays import Floats
+from pyomo_dro.errors import DROError, ModelError
+from pyomo_dro.scenarios.declare import declare_scenarios
+from pyomo_dro.scenarios.problem import Expression, Model, Variable
+
+# Where a component sits in its scenario: (name, index) for each block around it, then for itself.
+Place: TypeAlias = tuple[tuple[str, Hashable], ...]
+
+_RESERVED = ("scenarios", "scenario", "outcome")
+
+
+def place_of(entry: Any, root: Any) -> Place:
+    steps = []
+    while entry is not root and entry is not None:
+        steps.append((entry.parent_component().local_name, entry.index()))
+        entry = entry.parent_block()
+    return tuple(reversed(steps))
+
+
+def at_place(root: Any, place: Place) -> Any:
+    """None if there is nothing."""
+    for name, index in place:
+        component = root.component(name)
+        if component is None or index not in component:
+            return None
+        root = component[index]
+    return root
+
+
+def name_of(place: Place) -> str:
+    def step(name: str, index: Hashable) -> str:
+        parts = index if isinstance(index, tuple) else (index,)
+        return name if index is None else f"{name}[{','.join(map(str, parts))}]"
+
+    return ".".join(step(*item) for item in place)
+
+
+def make_scenario(make: Callable[[Any], Model], argument: Any, label: Any) -> Model:
+    try:
+        scenario = make(argument)
+    except Exception as error:
+        if not isinstance(error, DROError):
+            error.add_note(f"This came up while building scenario {label!r}.")
+        raise
+    if not isinstance(scenario, BlockData) or not scenario.is_constructed():
+        raise ModelError(
+            f"The function gave {type(scenario).__name__} for scenario {label!r}. It must return a "
+            "ConcreteModel; for an AbstractModel, return create_instance(...)."
+        )
+    return scenario
+
+
+def make_scenarios(
+    make: Callable[[Any], Model], arguments: Sequence[Any], labels: pd.Index
+) -> Iterator[Model]:
+    """Models that are ours to take apart: copies, if `make` hands out ones that the user keeps."""
+    first = make_scenario(make, arguments[0], labels[0])
+    are_kept = first is make_scenario(make, arguments[0], labels[0])
+    for argument, label in zip(arguments, labels.tolist(), strict=True):
+        scenario = make_scenario(make, argument, label)
+        yield scenario.clone() if are_kept else scenario
+
+
+def objective_of(scenario: Any, label: Any) -> Any:
+    objectives = list(scenario.component_data_objects(base.Objective, active=True))
+    if len(objectives) != 1:
+        raise ModelError(
+            f"Scenario {label!r} has {len(objectives)} active objectives. Give it exactly one, "
+            "with the costs of both stages."
+        )
+    return objectives[0]
+
+
+def weighted_sum(probabilities: Floats, terms: Sequence[Expression]) -> Expression:
+    return base.quicksum(p * term for p, term in zip(probabilities.tolist(), terms, strict=True))
+
+
+def join(
+    scenarios: list[Model],
+    labels: pd.Index,
+    copies: dict[Place, list[Variable]],
+    probabilities: Floats,
+    sample_size: float | None,
+) -> Model:
+    keys = labels.tolist()
+    objectives = [objective_of(*pair) for pair in zip(scenarios, keys, strict=True)]
+    for objective, label in zip(objectives, keys, strict=True):
+        if objective.sense != objectives[0].sense:
+            raise ModelError(
+                f"One of the scenarios {keys[0]!r} and {label!r} minimises, and the other "
+                "maximises. Give all the same sense."
+            )
+    model = base.ConcreteModel(scenarios[0].local_name)
+    model.scenarios = base.Set(initialize=keys)
+    model.scenario = base.Block(model.scenarios)
+    model.outcome = base.Expression(model.scenarios)
+    for label, scenario, objective in zip(keys, scenarios, objectives, strict=True):
+        objective.deactivate()
+        model.scenario[label].transfer_attributes_from(scenario)
+        model.outcome[label] = objective.expr
+
+    shared = [_add_shared(model, place, group) for place, group in copies.items()]
+    links = base.ConstraintList()
+    model.add_component(unique_component_name(model, "non_anticipativity"), links)
+    for variable, group in zip(shared, copies.values(), strict=True):
+        for copy in group:
+            links.add(copy == variable)
+    model.add_component(
+        unique_component_name(model, "objective"),
+        base.Objective(
+            expr=weighted_sum(probabilities, list(model.outcome.values())),
+            sense=objectives[0].sense,
+        ),
+    )
+    return declare_scenarios(
+        model,
+        outcome=model.outcome,
+        probabilities=probabilities,
+        first_stage=[shared, *copies.values()],
+        sample_size=sample_size,
+    )
+
+
+def _add_shared(model: Model, place: Place, copies: list[Variable]) -> Variable:
+    if place[0][0] in _RESERVED:
+        raise ModelError(
+            f"The joined model needs the name '{place[0][0]}' for itself. Rename that component."
+        )
+    entry, first = model, copies[0]
+    for depth, (name, index) in enumerate(place, 1):
+        if entry.component(name) is None:
+            kind = base.Block if depth < len(place) else base.Var
+            options = {"units": first.get_units()} if kind is base.Var else {}
+            indices = [] if index is None else [base.Set(dimen=None)]
+            entry.add_component(name, kind(*indices, **options))
+        component = entry.component(name)
+        if index is not None and index not in component.index_set():
+            component.index_set().add(index)
+        entry = component[index]
+    # What only some scenarios ask for stays with their copies.
+    if all(copy.domain is first.domain for copy in copies):
+        entry.domain = first.domain
+    if all(copy.bounds == first.bounds for copy in copies):
+        entry.bounds = first.bounds
+    entry.set_value(first.value, skip_validation=True)
+    return entry
