@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TypeAlias
 
 import numpy as np
@@ -26,7 +26,7 @@ from pyomo_dro.scenarios.values import Columns, Value
 
 NonlinearTerms: TypeAlias = Sequence[tuple[Value, Expression]]
 
-_CURVES = {
+_CURVES: dict[str, Callable[[Node], Node]] = {
     "exp": nodes.Exp,
     "log": nodes.Log,
     "abs": nodes.Abs,

@@ -1,0 +1,154 @@
+"""An `Optimizer` on any Pyomo solver. It works on a copy, and never touches the user's model."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from pyomo_dro.arrays import Bools, Floats
+from pyomo_dro.engine.optimizer import Effort, Evaluation, Optimum
+from pyomo_dro.errors import SolverError, UnsupportedError
+from pyomo_dro.scenarios.convexity import has_integers, is_convex
+from pyomo_dro.scenarios.problem import Problem
+from pyomo_dro.sets.ball import Divergence
+from pyomo_dro.solvers import ipopt
+from pyomo_dro.solvers.external_copy import Copy, degree_of
+from pyomo_dro.solvers.external_driver import Driver
+from pyomo_dro.solvers.external_master import Master
+from pyomo_dro.solvers.external_recourse import Recourse
+from pyomo_dro.solvers.external_search import Proof, Search
+
+
+class ExternalOptimizer:
+    def __init__(self, problem: Problem, solver: Any = None) -> None:
+        """`solver` is a name or an object. By default: HiGHS if the model is linear, else Ipopt."""
+        self.problem = problem
+        given = None if solver is None else _installed(Driver(solver))
+        self.copy = copy = Copy(problem)
+        integer = has_integers(problem)
+        self._outcome_degree = degree_of(copy.outcomes)
+        degree = max(self._outcome_degree, degree_of([copy.cost]))
+        linear_rows = copy.has_linear_rows()
+        linear = linear_rows and degree <= 1
+        convex = linear or is_convex(problem, relaxed=True)
+        suits_highs = linear or (linear_rows and degree == 2 and convex and not integer)
+
+        self.driver = given or _default_driver(linear, integer, suits_highs)
+        if self.driver.family == "ipopt" and integer:
+            raise UnsupportedError(
+                f"Variable '{self._integer_name()}' is integer, and Ipopt would treat it as "
+                "continuous. Leave solver= out, or pass a mixed-integer solver."
+            )
+        if self.driver.family == "highs" and not suits_highs:
+            raise UnsupportedError(
+                "HiGHS takes linear and mixed-integer linear models, and continuous ones with "
+                "linear constraints and a convex quadratic objective. This model is none of "
+                "those. Leave solver= out, or pass a nonlinear solver."
+            )
+        self.proof: Proof = "none"
+        if convex and not integer:
+            self.proof = "convex"
+        elif convex or self.driver.is_global:
+            self.proof = "reported"
+
+    def minimise(
+        self,
+        divergence: Divergence | None,
+        probabilities: Floats,
+        effort: Effort,
+        *,
+        start: Floats | None = None,
+        among: Bools | None = None,
+    ) -> Optimum:
+        copy = self.copy
+        among = np.ones(self.problem.size, dtype=bool) if among is None else among
+        q = probabilities if among.all() else probabilities * among / probabilities[among].sum()
+        if divergence is not None and divergence.is_point:
+            divergence = None
+        if start is not None:
+            copy.move_to(copy.tidied(self._with_decision(start)))
+        master = Master(copy, self.driver, q, among, effort)
+        mix = self.driver.family == "highs" and self._outcome_degree > 1
+        search = Search(master, divergence, self.proof, mix=mix)
+        status = search.run()
+        best = search.best
+        assert best is not None
+
+        # What follows is short beside the search, and completes even a decision found too late.
+        copy.move_to(best.point)
+        master.effort = unhurried = replace(effort, deadline=math.inf)
+        multipliers = np.zeros(len(self.problem.expectations))
+        if divergence is None and status in ("optimal", "locally_optimal"):
+            multipliers = master.find_multipliers()
+        idle = ~among if copy.nominal else q == 0
+        infeasible = Recourse(copy, self.driver).alone(idle, multipliers, unhurried)
+        found = self._evaluation(infeasible)
+        self._point = copy.point()
+        return Optimum(
+            x=best.point[: len(self.problem.decisions)],
+            value=best.value,
+            bound=min(search.level, best.value) if search.proven else -math.inf,
+            gap=search.gap if search.proven else math.inf,
+            status=status,
+            losses=found.losses,
+            weights=best.weights,
+            terms=found.terms,
+            multipliers=multipliers,
+            method=f"{search.method} on {self.driver.name}",
+        )
+
+    def evaluate(self, x: Floats, multipliers: Floats | None = None) -> Evaluation:
+        self.copy.move_to(self._with_decision(x))
+        everywhere = np.ones(self.problem.size, dtype=bool)
+        return self._evaluation(
+            Recourse(self.copy, self.driver).alone(everywhere, multipliers, Effort())
+        )
+
+    def recourse(self, optimum: Optimum) -> list[Floats]:
+        shapes = [(len(t.members), len(t.variables)) for t in self.problem.templates]
+        ends = np.cumsum([len(self.problem.decisions), *map(math.prod, shapes)])
+        parts = np.split(self._point, ends)[1:-1]
+        return [part.reshape(shape) for part, shape in zip(parts, shapes, strict=True)]
+
+    def _with_decision(self, x: Floats) -> Floats:
+        point = self.copy.point()
+        point[: len(x)] = np.where(self.copy.free[: len(x)], x, point[: len(x)])
+        return point
+
+    def _evaluation(self, infeasible: Bools) -> Evaluation:
+        found = self.copy.evaluation()
+        return Evaluation(np.where(infeasible, np.inf, found.losses), found.terms)
+
+    def _integer_name(self) -> str:
+        problem = self.problem
+        originals = [*problem.decisions]
+        for template in problem.templates:
+            originals += template.variables
+        return next(str(v.name) for v in originals if not (v.is_continuous() or v.fixed))
+
+
+def _installed(driver: Driver) -> Driver:
+    if driver.available:
+        return driver
+    if driver.name == "dro.ipopt":
+        raise SolverError(ipopt.MISSING)
+    hint = " solver='dro.ipopt' finds Ipopt in more places." if driver.family == "ipopt" else ""
+    raise SolverError(
+        f"Solver '{driver.name}' is not available. Check its name and licence, install it, or "
+        f"leave solver= out.{hint}"
+    )
+
+
+def _default_driver(linear: bool, integer: bool, suits_highs: bool) -> Driver:
+    if linear or (suits_highs and not ipopt.available()):
+        return Driver("highs")
+    if integer:
+        raise UnsupportedError(
+            "This model has both integer variables and nonlinear terms, which neither HiGHS nor "
+            "Ipopt solves. Pass a mixed-integer nonlinear solver, such as solver='scip', "
+            "solver='gurobi' or solver='baron'."
+        )
+    return _installed(Driver("dro.ipopt"))
