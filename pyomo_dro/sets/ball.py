@@ -303,7 +303,8 @@ def _tabulate(divergence: Divergence) -> SlopeTable:
         slopes = np.diff(values) / np.diff(t)
         coarse = np.flatnonzero((t > 0.01) & (t < 100) & (abs(t - 1) > 1e-3))[::50]
         chords = np.diff(values[coarse]) / np.diff(t[coarse])
-        convex = np.all(np.diff(chords) >= -1e-9 * abs(chords[1:])) and chords[-1] > chords[0]
+        noise = 1e-9 * np.maximum(abs(chords[1:]), abs(chords[:-1]))
+        convex = np.all(np.diff(chords) >= -noise) and np.any(np.diff(chords) > noise)
     if not abs(values[middle]) <= 1e-12:
         raise OptionError(f"{divergence.name}.f(1) is {values[middle]:g}. It must be 0.")
     if not convex:

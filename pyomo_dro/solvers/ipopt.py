@@ -181,7 +181,8 @@ def _run_executable(executable: str, path: Path, options: dict[str, Any], tee: b
         log = (run.stdout or "").strip()[-600:]
         raise SolverError(f"'{executable}' stopped with code {run.returncode}.\n{log}".strip())
     read = ReaderFactory("sol")(str(path.with_suffix(".sol")), suffixes=["dual"])
-    condition, message = read.solver.termination_condition, str(read.solver.message)
+    condition = read.solver.termination_condition
+    message = str(read.solver.message).replace("\\x3a", ":")  # the reader escapes it for YAML
     if condition != TerminationCondition.optimal:
         if "Time" in message:
             condition = TerminationCondition.maxTimeLimit
