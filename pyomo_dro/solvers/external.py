@@ -48,6 +48,8 @@ class ExternalOptimizer:
                 "linear constraints and a convex quadratic objective. This model is none of "
                 "those. Leave solver= out, or pass a nonlinear solver."
             )
+        if self.driver.family == "ipopt":  # its tolerances are absolute
+            copy.largest_objective = 1e5
         self.proof: Proof = "none"
         if convex and not integer:
             self.proof = "convex"
@@ -80,7 +82,7 @@ class ExternalOptimizer:
         # What follows is short beside the search, and completes even a decision found too late.
         copy.move_to(best.point)
         master.effort = unhurried = replace(effort, deadline=math.inf)
-        multipliers = np.zeros(len(self.problem.expectations))
+        multipliers: Floats = np.zeros(len(self.problem.expectations))
         if divergence is None and status in ("optimal", "locally_optimal"):
             multipliers = master.find_multipliers()
         idle = ~among if copy.nominal else q == 0

@@ -13,7 +13,7 @@ from pyomo.core.expr.visitor import identify_variables
 
 from pyomo_dro.arrays import Bools, Floats
 from pyomo_dro.engine.optimizer import Effort, Evaluation
-from pyomo_dro.errors import SolverError, UnsupportedError
+from pyomo_dro.errors import UnsupportedError
 from pyomo_dro.scenarios.linear import is_constant, read_rows
 from pyomo_dro.scenarios.problem import Expression, Problem, Variable
 from pyomo_dro.scenarios.values import bounds_of, evaluate
@@ -67,6 +67,7 @@ class Copy:
         self.inequalities = len(self.all_rows) + 2 * len(self.variables)
         self.slope = self._typical_slope()
         self.size = self.slope  # of the objective, as far as it is known
+        self.largest_objective = math.inf  # that the solver copes with
 
     def holds_recourse(self, expr: Expression) -> bool:
         return any(id(variable) in self._recourse for variable in identify_variables(expr))
@@ -100,7 +101,8 @@ class Copy:
     @property
     def unit(self) -> float:
         """What objectives are divided by, so that neither they nor their slopes are small."""
-        return max(min(self.size, self.slope), 1e-9 * self.slope) / TARGET
+        unit = max(min(self.size, self.slope), 1e-9 * self.slope) / TARGET
+        return max(unit, self.size / self.largest_objective)
 
     def point(self) -> Floats:
         return np.array([variable.value for variable in self.variables], dtype=float)
@@ -202,14 +204,6 @@ def satisfied(rows: Iterable[Any]) -> bool:
         if not all(sides[k] <= sides[k + 1] + room for k in range(len(sides) - 1)):
             return False
     return True
-
-
-def failure(driver: Driver, answer: Answer) -> SolverError:
-    return SolverError(
-        f"Solver '{driver.name}' stopped without an answer ({answer.message}). Give the variables "
-        "bounds and starting values at which every function is defined and smooth, or choose "
-        "another solver with solver=."
-    )
 
 
 def number_of(expr: Expression) -> float:

@@ -58,13 +58,17 @@ class Answer(NamedTuple):
     message: str = ""
 
 
+class NoAnswerError(SolverError):
+    """The solver ran, and did not converge."""
+
+
 class Driver:
     def __init__(self, solver: Any) -> None:
         """`solver` is a name for `SolverFactory`, or an object of any of Pyomo's interfaces."""
         if isinstance(solver, str):
             self.name = solver
             known = solver.partition(":")[0] in pyo.SolverFactory or shutil.which(solver)
-            self.solver = pyo.SolverFactory(solver) if known else None
+            self.solver: Any = pyo.SolverFactory(solver) if known else None
         elif callable(getattr(solver, "solve", None)) and not isinstance(solver, type):
             name = getattr(solver, "name", None)
             self.name = name if isinstance(name, str) else type(solver).__name__
@@ -85,6 +89,13 @@ class Driver:
     @property
     def is_global(self) -> bool:
         return self.family in _GLOBAL
+
+    def no_answer(self, reason: str) -> NoAnswerError:
+        return NoAnswerError(
+            f"Solver '{self.name}' stopped without an answer ({reason}). Give the variables bounds "
+            "and starting values at which every function is defined and smooth, or choose another "
+            "solver with solver=."
+        )
 
     def run(self, model: Model, effort: Effort, slack: float) -> Answer:
         """Minimise the model's objective. `slack` is the complementarity that each row may have."""

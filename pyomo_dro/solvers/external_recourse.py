@@ -8,7 +8,7 @@ from pyomo_dro.arrays import Bools, Floats, Ints
 from pyomo_dro.engine.optimizer import Effort, Evaluation
 from pyomo_dro.errors import TimeLimitError, UnboundedError
 from pyomo_dro.scenarios.problem import Expression
-from pyomo_dro.solvers.external_copy import Copy, failure, satisfied, weighted
+from pyomo_dro.solvers.external_copy import Copy, satisfied, weighted
 from pyomo_dro.solvers.external_driver import Answer, Driver
 
 
@@ -99,7 +99,7 @@ class Recourse:
         ):
             return
         if answer.ending == "failed":
-            raise failure(self.driver, answer)
+            raise self.driver.no_answer(answer.message)
         raise UnboundedError(
             f"The recourse of scenario {self.copy.problem.labels[scenario[0]]} improves without "
             "limit. Add the missing bound or constraint."

@@ -11,8 +11,8 @@ from pyomo_dro.arrays import Floats
 from pyomo_dro.engine.optimizer import Evaluation, Status, relative_gap
 from pyomo_dro.errors import SolverError, TimeLimitError, UnboundedError, UnsupportedError
 from pyomo_dro.sets.ball import Divergence
-from pyomo_dro.solvers.external_copy import failure, numbers_of
-from pyomo_dro.solvers.external_driver import Answer
+from pyomo_dro.solvers.external_copy import numbers_of
+from pyomo_dro.solvers.external_driver import Answer, NoAnswerError
 from pyomo_dro.solvers.external_master import Master, Side, Writer
 from pyomo_dro.solvers.external_mixture import Mixture
 from pyomo_dro.solvers.external_recourse import Recourse
@@ -63,6 +63,10 @@ class Search:
             if self.best is None:
                 raise
             return "time_limit"
+        except NoAnswerError:
+            if self.best is None:
+                raise
+            return "stalled"
         except KeyboardInterrupt:
             if self.best is None:
                 raise TimeLimitError(
@@ -99,9 +103,9 @@ class Search:
             unit, size = copy.unit, copy.size
             self._round()
             losses = copy.evaluation().losses[self.q > 0]
-            found = max(abs(self.q[self.q > 0] @ losses), 1e-3 * np.abs(losses).mean())
+            found = max(abs(float(self.q[self.q > 0] @ losses)), 1e-3 * np.abs(losses).mean())
             copy.size = found if 0 < found < math.inf else size
-            if copy.unit > unit / 30 and copy.size / copy.unit > size / unit / 30:
+            if copy.unit > unit / 30 and copy.size > size / 30:
                 return
             self.level, self.cuts = -math.inf, [self.q]
 
@@ -141,11 +145,11 @@ class Search:
                     "the missing bound or constraint."
                 )
             else:
-                raise failure(self.master.driver, first)
+                raise self.master.driver.no_answer(first.message)
 
     def _infeasible(self) -> Exception:
         if self.best is not None:
-            return failure(self.master.driver, Answer("failed", message="it lost feasibility"))
+            return self.master.driver.no_answer("it lost feasibility")
         if self.proof == "none":
             return SolverError(
                 f"Solver '{self.master.driver.name}' found no feasible point. The model is not "
@@ -193,8 +197,9 @@ class Search:
         if answer.loaded:
             found = self._candidate()
             if found is not None and self.mixture is not None:
-                level = self.level if self.level > -math.inf else self.q @ self._finite(found)
-                point, weights = self.mixture.add(self.copy.point(), self._finite(found), level)
+                losses = self._finite(found)
+                base = self.level if self.level > -math.inf else float(self.q @ losses)
+                point, weights = self.mixture.add(self.copy.point(), losses, base)
                 self.cuts = [weights]
                 self.copy.move_to(point)
                 self._candidate()
@@ -210,7 +215,7 @@ class Search:
         copy, among = self.copy, self.master.among
         found = copy.evaluation()
         if not np.isfinite(self._finite(found)).all():
-            raise failure(self.master.driver, Answer("failed", message="its point has no value"))
+            raise self.master.driver.no_answer("its point has no value")
         if not self._violated(found):
             self._offer(found)  # first as it is, in case the time runs out
         if self.divergence is not None or self.q[among].min() < 0.1 / among.sum():
