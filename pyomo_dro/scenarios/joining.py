@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 
 import pandas as pd
 from pyomo.common.modeling import unique_component_name
-from pyomo.core import base
+from pyomo.core import base, quicksum
 from pyomo.core.base.block import BlockData
 
 from pyomo_dro.arrays import Floats
@@ -88,7 +88,7 @@ def objective_of(scenario: Any, label: Any) -> Any:
 
 
 def weighted_sum(probabilities: Floats, terms: Sequence[Expression]) -> Expression:
-    return base.quicksum(p * term for p, term in zip(probabilities.tolist(), terms, strict=True))
+    return quicksum(p * term for p, term in zip(probabilities.tolist(), terms, strict=True))
 
 
 def join(

@@ -170,7 +170,7 @@ def _columns(
     # The Param as a whole belongs to one scenario if a block around it does.
     by_block = [position.get(block.index()) for block in blocks]
     whole = next((s for s in by_block if s is not None and scenarios <= {s}), None)
-    if whole is None:
+    if whole is None and (len(scenarios) > 1 or not blocks):
         for offset in range(min(map(len, indices)) - axes.width + 1):
             labels = [label_in(index, offset) for index in indices]
             if all(label in axes.position for label in labels) and all(
@@ -186,6 +186,7 @@ def _columns(
                 f"No index of the uncertain Param '{component.name}' holds the scenarios' labels. "
                 "Index it by the same labels as the outcomes."
             )
+    if whole is None:
         whole = next(iter(scenarios), None)
     if whole is not None:
         yield from (named(whole, *pair) for pair in zip(group, indices, strict=True))
