@@ -29,6 +29,8 @@ from pyomo_dro.sets.divergences import (
     TotalVariation,
 )
 from pyomo_dro.sets.extremes import best_case, worst_case
+from pyomo_dro.solvers.solution import Solution
+from pyomo_dro.solvers.solve import solve
 
 __all__ = [
     "KL",
@@ -45,6 +47,7 @@ __all__ = [
     "ModelError",
     "Neyman",
     "OptionError",
+    "Solution",
     "SolverError",
     "TimeLimitError",
     "TotalVariation",
@@ -58,5 +61,6 @@ __all__ = [
     "from_mpisppy",
     "read_samples",
     "read_smps",
+    "solve",
     "worst_case",
 ]

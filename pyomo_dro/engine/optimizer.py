@@ -15,7 +15,9 @@ from pyomo_dro.arrays import Bools, Floats
 if TYPE_CHECKING:
     from pyomo_dro.sets.divergences import Divergence
 
-Status: TypeAlias = Literal["optimal", "locally_optimal", "time_limit", "interrupted", "stalled"]
+Status: TypeAlias = Literal[
+    "optimal", "locally_optimal", "safe_bound", "time_limit", "interrupted", "stalled"
+]
 
 
 @dataclass(frozen=True)
@@ -81,10 +83,14 @@ class Optimizer(Protocol):
         """The recourse behind the latest optimum: members x variables, for each template."""
 
 
+def gap_scale(value: float, losses: Floats, weights: Floats, unit: float = 0.0) -> float:
+    """|value|, unless that is nearly zero beside its losses or the objective's natural unit."""
+    typical = float(weights @ np.abs(np.where(weights > 0, losses, 0.0)))
+    return max(abs(value), 1e-3 * typical, 1e-4 * unit)
+
+
 def relative_gap(value: float, bound: float, losses: Floats, weights: Floats) -> float:
-    """The gap over |value|. A value that cancels to nearly zero is measured by its losses."""
     if value <= bound:
         return 0.0
-    used = weights > 0
-    size = max(abs(value), 1e-3 * float(weights[used] @ np.abs(losses[used])))
-    return (value - bound) / size if size > 0 else math.inf
+    scale = gap_scale(value, losses, weights)
+    return (value - bound) / scale if scale > 0 else math.inf

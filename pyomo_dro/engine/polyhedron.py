@@ -1,0 +1,108 @@
+"""Nearest points of a small polyhedron, by non-negative least squares.
+
+These only propose the next decision to try. No bound rests on them.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+from scipy.linalg import LinAlgError, cholesky, null_space, solve_triangular
+from scipy.optimize import nnls
+
+from pyomo_dro.arrays import Floats
+from pyomo_dro.engine.highs import MASTER_TOLERANCE
+from pyomo_dro.engine.program import Box, Rows
+
+MOST_ENTRIES = 1_000_000  # of the dense matrix
+
+
+class Polyhedron:
+    """Inequalities slopes @ x <= limits, within the directions that the equalities leave free."""
+
+    def __init__(self, rows: Rows, bounds: Box) -> None:
+        self.bounds, dimension = bounds, len(bounds.lower)
+        matrix = np.zeros((len(rows.limits.lower), dimension))
+        np.add.at(matrix, (rows.entries.row, rows.entries.col), rows.entries.weight)
+        matrix = np.vstack([matrix, np.eye(dimension)])
+        lower, upper = np.hstack([rows.limits, bounds])
+        is_equality = upper - lower <= 1e-12
+        self.free = null_space(matrix[is_equality]) if is_equality.any() else None
+        above, below = (np.isfinite(side) & ~is_equality for side in (lower, upper))
+        self.slopes = np.vstack([matrix[below], -matrix[above]])
+        self.limits = np.concatenate([upper[below], -lower[above]])
+        self.equalities, self.levels = matrix[is_equality], lower[is_equality]
+
+    def nearest(
+        self,
+        centre: Floats,
+        slopes: Floats,
+        limits: Floats,
+        quadratic: tuple[Floats, Floats] | None = None,
+    ) -> Floats | None:
+        """The point nearest to `centre` that also has slopes @ x <= limits; None on failure.
+
+        With `quadratic`, a gradient and Hessian at the centre, the point that minimises that model.
+        """
+        slopes = np.vstack([self.slopes, slopes])
+        room = np.concatenate([self.limits, limits]) - slopes @ centre
+        free = self.free
+        reduced = slopes if free is None else slopes @ free
+        if not reduced.shape[1]:
+            return None
+        if quadratic is None:
+            step = _shortest(reduced, room)
+        else:
+            gradient, hessian = quadratic
+            if free is not None:
+                gradient, hessian = gradient @ free, free.T @ hessian @ free
+            step = _newton(reduced, room, gradient, hessian)
+        if step is None:
+            return None
+        x = np.clip(centre + (step if free is None else free @ step), *self.bounds)
+        if self.contains(x):
+            return x
+        return None if quadratic is None else self.nearest(x, slopes[:0], limits[:0])
+
+    def contains(self, x: Floats) -> bool:
+        size = np.abs(x)
+        return bool(
+            (self.slopes @ x - self.limits <= _slack(self.slopes, size)).all()
+            and (np.abs(self.equalities @ x - self.levels) <= _slack(self.equalities, size)).all()
+        )
+
+
+def _slack(slopes: Floats, size: Floats) -> Floats:
+    return MASTER_TOLERANCE + 1e-13 * (np.abs(slopes) @ size)
+
+
+def _shortest(slopes: Floats, room: Floats) -> Floats | None:
+    """The shortest step with slopes @ step <= room (Lawson and Hanson's least distance problem)."""
+    norms = np.sqrt(np.einsum("ij,ij->i", slopes, slopes))
+    rows = np.flatnonzero(norms > 1e-12)
+    distances = room[rows] / norms[rows]
+    if not len(rows) or distances.min() >= 0:
+        return np.zeros(slopes.shape[1])
+    unit = -30 * distances.min()
+    matrix = np.vstack([slopes[rows].T / -norms[rows], distances / -unit])
+    target = np.zeros(len(matrix))
+    target[-1] = 1.0
+    try:
+        residual = matrix @ nnls(matrix, target, maxiter=10 * len(matrix) + 50)[0] - target
+    except (RuntimeError, ValueError):
+        return None
+    return residual[:-1] * (-unit / residual[-1]) if residual[-1] < -1e-11 else None
+
+
+def _newton(slopes: Floats, room: Floats, gradient: Floats, hessian: Floats) -> Floats | None:
+    diagonal = np.diag(hessian)
+    if not (np.isfinite(hessian).all() and diagonal.max() > 0):
+        return None
+    ridge = 1e-9 * np.where(diagonal > 1e-14 * diagonal.max(), diagonal, diagonal.max())
+    try:
+        root = cholesky(hessian + np.diag(ridge), lower=True, check_finite=False)
+    except LinAlgError:
+        return None
+    inverse = solve_triangular(root, np.eye(len(root)), lower=True, check_finite=False)
+    free_step = -inverse.T @ (inverse @ gradient)
+    correction = _shortest(slopes @ inverse.T, room - slopes @ free_step)
+    return None if correction is None else free_step + inverse.T @ correction

@@ -1,0 +1,142 @@
+"""Rescales a program so that its numbers are near 1, since HiGHS's tolerances are absolute.
+
+All factors are powers of two, so scaling rounds nothing.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from pyomo_dro.arrays import Floats, Ints
+from pyomo_dro.engine.program import Box, Entries, Program, Rows
+
+_HARMLESS = 5  # a variable or row within this many doublings of the others keeps their scale
+
+
+@dataclass
+class Units:
+    """A number in the user's terms is the scaled program's number times its unit."""
+
+    decisions: Floats
+    recourse: list[Floats]  # for each batch
+    outputs: Floats
+
+
+def scaled(program: Program) -> tuple[Program, Units]:
+    one, outputs = program.dimension, 1 + len(program.expectations.lower)
+    first_rows = len(program.rows.limits.lower)
+    # One matrix for all: a row and a column for each batch's, with the outputs shared.
+    row_maps = [outputs + np.arange(first_rows)]
+    col_maps = [np.arange(one + 1)]
+    rows, columns = outputs + first_rows, one + 1
+    for batch in program.batches:
+        row_maps.append(np.append(rows + np.arange(batch.row_count), np.arange(outputs)))
+        col_maps.append(np.append(np.arange(one + 1), columns + np.arange(len(batch.integer))))
+        rows, columns = rows + batch.row_count, columns + len(batch.integer)
+    sizes = [np.ones(1)]
+    sizes += [np.abs(b.values[:, :: b.size // 200 + 1]).mean(axis=1) for b in program.batches]
+    matrices = [program.rows.entries, *(batch.entries for batch in program.batches)]
+    limits = np.hstack([program.rows.limits, *(batch.limits for batch in program.batches)])
+    bounds = np.hstack([program.bounds, np.zeros((2, 1)), *(b.bounds for b in program.batches)])
+    whole = Entries.join(
+        *(
+            Entries.fixed(row_map[row], col_map[col], weight * size[source])
+            for (row, col, source, weight), row_map, col_map, size in zip(
+                matrices, row_maps, col_maps, sizes, strict=True
+            )
+        ),
+        *(Entries.fixed(outputs + np.arange(limits.shape[1]), one, side) for side in limits),
+    )
+    is_rigid = np.concatenate([program.integer, [True], *(b.integer for b in program.batches)])
+    is_rigid[:one] |= not program.is_linear
+    row_unit, col_unit = _units(whole, rows, outputs, is_rigid, one, bounds)
+    if not program.is_linear:
+        row_unit[0] = 1.0
+
+    def rescale(entries: Entries, k: int) -> Entries:
+        factor = col_unit[col_maps[k][entries.col]] / row_unit[row_maps[k][entries.row]]
+        return entries._replace(weight=entries.weight * factor)
+
+    batches = [
+        replace(
+            batch,
+            entries=rescale(batch.entries, k),
+            limits=Box(*(batch.limits / row_unit[row_maps[k][:-outputs]])),
+            bounds=Box(*(batch.bounds / col_unit[col_maps[k][one + 1 :]])),
+        )
+        for k, batch in enumerate(program.batches, start=1)
+    ]
+    units = Units(
+        col_unit[:one], [col_unit[m[one + 1 :]] for m in col_maps[1:]], row_unit[:outputs]
+    )
+    result = replace(
+        program,
+        bounds=Box(*(program.bounds / units.decisions)),
+        rows=Rows(rescale(matrices[0], 0), Box(*(program.rows.limits / row_unit[row_maps[0]]))),
+        batches=batches,
+        expectations=Box(*(program.expectations / units.outputs[1:])),
+        ties=_scaled_ties(program, units),
+    )
+    return result, units
+
+
+def _scaled_ties(program: Program, units: Units) -> Rows:
+    entries, limits = program.ties
+    if not len(entries.row):
+        return program.ties
+    copies = (
+        np.tile(unit, b.size) for unit, b in zip(units.recourse, program.batches, strict=True)
+    )
+    weight = entries.weight * np.concatenate([units.decisions, [1.0], *copies])[entries.col]
+    used = (entries.col != program.dimension) & (weight != 0)
+    sizes = _mean(entries.row[used], np.log2(np.abs(weight[used])), len(limits.lower))
+    unit = 2.0 ** np.round(sizes)
+    return Rows(entries._replace(weight=weight / unit[entries.row]), Box(*(limits / unit)))
+
+
+def _mean(groups: Ints, values: Floats, count: int, weights: Floats | None = None) -> Floats:
+    weights = np.ones(len(groups)) if weights is None else weights
+    return np.bincount(groups, values * weights, count) / (
+        np.bincount(groups, weights, count) + 1e-99
+    )
+
+
+def _units(
+    matrix: Entries, rows: int, outputs: int, is_rigid: np.ndarray, one: int, bounds: Floats
+) -> tuple[Floats, Floats]:
+    """Fit log|entry| to a row's part less a column's part. Integers keep the constant's unit."""
+    matrix = matrix.where(np.isfinite(matrix.weight) & (matrix.weight != 0))
+    row, size = matrix.row, np.log2(np.abs(matrix.weight))
+    rigid, columns = is_rigid[matrix.col], len(is_rigid)
+    col = np.where(rigid, one, matrix.col)
+    # An output's constant says nothing about units: it can be shifted at will.
+    trust = np.where((row < outputs) & (matrix.col == one), 1e-9, 1.0)
+    of_col, weights = np.zeros(columns), trust
+    for _ in range(6):
+        of_row = _mean(row, size + of_col[col], rows, weights)
+        of_col = _mean(col, of_row[row] - size, columns, weights)
+        weights = trust / (1 + np.abs(size + of_col[col] - of_row[row]) / 4)
+
+    # Limits and big-M terms say how large the variables get. Too small a unit is the safer error.
+    flexible = np.bincount(row, ~rigid, rows) > 0
+    of_row = _mean(row, size + of_col[col], rows, weights * ~rigid)
+    extents = (size - of_row[row])[rigid & flexible[row] & (row >= outputs)]
+    with np.errstate(divide="ignore"):
+        reach = (np.log2(np.abs(bounds)) - of_col)[:, ~is_rigid]
+    reach = reach[np.isfinite(reach)]
+    quartiles = [np.sort(found)[len(found) // 4] for found in (extents, reach) if len(found)]
+    free = of_col[~is_rigid]
+    if len(free):
+        free += min(quartiles) if quartiles else -np.median(free)
+        middle = np.sort(free)[len(free) // 2]
+        common = 0.0 if -1 < middle < 2 * _HARMLESS else middle
+        of_col[~is_rigid] = np.round(
+            common + np.where(abs(free - middle) > _HARMLESS, free - middle, 0)
+        )
+    of_col[is_rigid] = 0.0
+
+    relevance = np.where(matrix.col == one, 1e-9, np.where(rigid & (row >= outputs), 1e-4, 1.0))
+    of_row = _mean(row, size + of_col[matrix.col], rows, weights / trust * relevance)
+    return 2.0 ** np.round(of_row), 2.0**of_col

@@ -1,0 +1,65 @@
+"""Picks the `Optimizer` for a problem."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+from pyomo.common.gc_manager import PauseGC
+
+from pyomo_dro.arrays import Floats, positions_by_group
+from pyomo_dro.engine.engine import Engine
+from pyomo_dro.engine.losses import Losses
+from pyomo_dro.engine.optimizer import Optimizer, Optimum
+from pyomo_dro.errors import UnsupportedError
+from pyomo_dro.scenarios.problem import Problem
+from pyomo_dro.solvers.compile import Compiled, NotLinear, compile_problem
+
+
+class CompiledEngine(Engine):
+    """The engine, with its recourse sorted back into the problem's templates."""
+
+    def __init__(self, compiled: Compiled, make_losses: Callable[..., Losses] = Losses) -> None:
+        super().__init__(compiled.program, make_losses)
+        self.templates_of = compiled.templates_of
+
+    def recourse(self, optimum: Optimum) -> list[Floats]:
+        count = 1 + max(int(templates.max()) for templates in self.templates_of)
+        pieces: list[list[Floats]] = [[] for _ in range(count)]
+        for templates, values in zip(self.templates_of, super().recourse(optimum), strict=True):
+            present, group = np.unique(templates, return_inverse=True)
+            for k, rows in zip(present, positions_by_group(group, len(present)), strict=True):
+                pieces[k].append(values[rows])
+        return [parts[0] if len(parts) == 1 else np.vstack(parts) for parts in pieces]
+
+
+def optimizer_for(problem: Problem, solver: Any = None, client: Any = None) -> Optimizer:
+    """The engine where it applies, and otherwise a Pyomo solver."""
+    engine = None if solver is not None else _engine_for(problem, client)
+    if engine is not None:
+        return engine
+    if client is not None:
+        raise UnsupportedError(
+            "client= needs a model that the built-in engine solves: linear, or convex in the "
+            "first stage alone, and no solver=. Leave client= out."
+        )
+    from pyomo_dro.solvers.external import ExternalOptimizer
+
+    return ExternalOptimizer(problem, solver)
+
+
+def _engine_for(problem: Problem, client: Any) -> Engine | None:
+    try:
+        with PauseGC():
+            compiled = compile_problem(problem)
+    except NotLinear:
+        return None
+    if client is None:
+        engine = CompiledEngine(compiled)
+    else:
+        from pyomo_dro.engine.cluster import ClusterLosses
+
+        engine = CompiledEngine(compiled, partial(ClusterLosses, client))
+    return engine if engine.program.is_linear or engine.can_cut else None

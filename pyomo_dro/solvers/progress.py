@@ -1,0 +1,46 @@
+"""A progress bar for the gap, which appears only once a run has taken a while."""
+
+from __future__ import annotations
+
+import math
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+QUIET_SECONDS = 1.0
+
+
+def is_watched() -> bool:
+    """Whether a person is at a terminal or in a notebook."""
+    return "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+
+
+@contextmanager
+def gap_bar(tol: float, progress: bool | None) -> Iterator[Callable[[float], None] | None]:
+    """The bar fills as the gap's logarithm falls from that of 1 to that of `tol`."""
+    if not (is_watched() if progress is None else progress):
+        yield None
+        return
+    appears = time.monotonic() + (0.0 if progress else QUIET_SECONDS)
+    bar: Any = None
+
+    def report(gap: float) -> None:
+        nonlocal bar
+        if bar is None and time.monotonic() < appears:
+            return
+        if bar is None:
+            from tqdm import tqdm
+
+            layout = "solving |{bar:30}| {desc} [{elapsed}]"
+            bar = tqdm(total=1.0, bar_format=layout, leave=bool(progress), miniters=0)
+        bar.set_description_str(f"gap {gap:.1e}", refresh=False)
+        done = 1.0 if gap <= tol else math.log(gap) / math.log(tol) if gap < 1 else 0.0
+        bar.update(done - bar.n)
+
+    try:
+        yield report
+    finally:
+        if bar is not None:
+            bar.close()

@@ -1,0 +1,186 @@
+"""The result of `solve`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from pyomo.core.staleflag import StaleFlagManager
+
+from pyomo_dro.display import Result, label_text, text_of
+from pyomo_dro.engine.optimizer import Optimizer, Optimum, Status
+from pyomo_dro.scenarios.problem import Problem, Variable
+from pyomo_dro.sets.ball import Divergence
+
+_STATUS_NOTES = {
+    "locally_optimal": "The model is not known to be convex, so a better decision may exist.",
+    "safe_bound": "The value is safe, but the true robust optimum may be anywhere up to the bound.",
+    "time_limit": "The time ran out. This is the best decision found.",
+    "interrupted": "The run was interrupted. This is the best decision found.",
+    "stalled": "The gap stopped closing before it reached the tolerance.",
+}
+
+
+class Decision(dict[str, float]):
+    """First-stage values by name: "order[fish]". A Var's own name gives its entries by index."""
+
+    def __init__(self, variables: Any = (), values: Any = ()) -> None:
+        super().__init__()
+        self._indexed: dict[str, dict[Any, float]] = {}
+        for variable, value in zip(variables, values, strict=True):
+            self[variable.name] = value
+            if variable.parent_component() is not variable:
+                name = variable.parent_component().name
+                self._indexed.setdefault(name, {})[variable.index()] = value
+
+    def __missing__(self, name: str) -> Any:
+        return self._indexed[name]
+
+
+class _OnDemand:
+    """A field that may be given as a function, which is called when the field is first read."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __get__(self, instance: Any, owner: type) -> Any:
+        if instance is not None and callable(vars(instance)[self.name]):
+            vars(instance)[self.name] = vars(instance)[self.name]()
+        return None if instance is None else vars(instance)[self.name]
+
+    def __set__(self, instance: Any, value: Any | Callable[[], Any]) -> None:
+        vars(instance)[self.name] = value
+
+
+@dataclass(repr=False, eq=False)
+class Solution(Result):
+    """Every number is in the objective's own units and sense."""
+
+    value: float  # the worst-case objective, recomputed at the decision
+    bound: float  # proven: no decision does better
+    gap: float
+    status: Status
+    nominal: float  # the decision's objective under the base probabilities
+    decision: Decision
+    outcomes: pd.Series  # the whole objective in each scenario, with the best recourse
+    weights: pd.Series  # the worst-case probabilities
+    probabilities: pd.Series
+    sense: str
+    method: str
+    divergence: Divergence | None = None
+    # value = the outcomes' mean + variance_penalty + remainder, for a smooth divergence
+    variance_penalty: float | None = None
+    remainder: float | None = None
+    perturbation: Any = None  # with its size resolved
+    exact: bool = True  # False: `value` is only a safe bound on the decision's worst case
+    worst_samples: Any = _OnDemand()
+    two_state_value: float | None = None  # for a shrunken set
+    shrinkage_bound: float | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"worst_samples": self.worst_samples}
+
+    @property
+    def is_robust(self) -> bool:
+        return self.divergence is not None or self.perturbation is not None
+
+    def title(self) -> str:
+        return f"{'Robust' if self.is_robust else 'Sample-average'} decision: {self.status}"
+
+    def facts(self) -> list[tuple[str, object]]:
+        return [
+            ("worst-case value" if self.is_robust else "value", self.value),
+            ("nominal value", self.nominal if self.is_robust else None),
+            ("bound", self.bound if self.status != "optimal" else None),
+            ("gap", self.gap),
+            ("sense", self.sense),
+            ("scenarios", len(self.outcomes)),
+            ("divergence", self.divergence),
+            ("variance penalty", self.variance_penalty),
+            ("remainder", self.remainder),
+            ("perturbation", self.perturbation),
+            ("exact", self.exact if self.perturbation is not None else None),
+            ("two-state value", self.two_state_value),
+            ("shrinkage bound", self.shrinkage_bound),
+            ("Decision", self.decision),
+        ]
+
+    def notes(self) -> list[str]:
+        notes = [_STATUS_NOTES[self.status]] if self.status in _STATUS_NOTES else []
+        if self.is_robust:
+            margin = abs(self.value - self.nominal)
+            share = f" ({margin / abs(self.nominal):.1%})" if self.nominal else ""
+            notes.append(
+                f"In the worst case this decision does {text_of(margin)}{share} worse than on the "
+                "data as given."
+            )
+        gains = self.weights.to_numpy() - self.probabilities.to_numpy()
+        drivers = [k for k in np.argsort(-gains, kind="stable")[:3] if gains[k] > 1e-12]
+        if drivers:
+            listed = ", ".join(
+                f"{label_text(self.weights.index[k])} ({self.probabilities.iloc[k]:.3g} to "
+                f"{self.weights.iloc[k]:.3g})"
+                for k in drivers
+            )
+            notes.append(f"The scenarios that gain the most probability are {listed}.")
+        notes.append(
+            "The value is fitted to these scenarios, and is no guarantee for new ones. For an "
+            "interval on the true optimum, use confidence_interval."
+        )
+        return notes
+
+    def to_frame(self) -> pd.DataFrame:
+        """A row for each scenario."""
+        return pd.DataFrame(
+            {"probability": self.probabilities, "weight": self.weights, "outcome": self.outcomes}
+        )
+
+
+def solution_of(problem: Problem, optimum: Optimum, divergence: Divergence | None) -> Solution:
+    sense, probabilities, losses = problem.sense, problem.probabilities, optimum.losses
+    mean = float(probabilities @ losses)
+    penalty = remainder = None
+    if divergence is not None and divergence.smooth and math.isfinite(divergence.r):
+        spread = math.sqrt(divergence.r * float(probabilities @ (losses - mean) ** 2))
+        penalty, remainder = sense * spread, sense * (optimum.value - mean - spread)
+
+    def series(values: Any, name: str) -> pd.Series:
+        return pd.Series(values, index=problem.labels, name=name)
+
+    return Solution(
+        value=sense * optimum.value + 0.0,
+        bound=sense * optimum.bound + 0.0,
+        gap=optimum.gap,
+        status=optimum.status,
+        nominal=sense * mean + 0.0,
+        decision=Decision(problem.decisions, (optimum.x + 0.0).tolist()),
+        outcomes=series(sense * losses + 0.0, "outcome"),
+        weights=series(optimum.weights, "weight"),
+        probabilities=series(probabilities, "probability"),
+        sense="minimise" if sense > 0 else "maximise",
+        method=optimum.method,
+        divergence=divergence,
+        variance_penalty=penalty,
+        remainder=remainder,
+    )
+
+
+def load(problem: Problem, optimizer: Optimizer, optimum: Optimum) -> None:
+    """Put the decision into the model, and the recourse too if the model writes it out."""
+    variables: list[Variable] = list(problem.decisions)
+    values = (optimum.x + 0.0).tolist()
+    position = {id(variable): k for k, variable in enumerate(variables)}
+    for copy, original in problem.copies:
+        variables.append(copy)
+        values.append(values[position[id(original)]])
+    if problem.written_out:
+        for template, recourse in zip(problem.templates, optimizer.recourse(optimum), strict=True):
+            variables += template.variables
+            values += recourse[0].tolist()
+    StaleFlagManager.mark_all_as_stale()
+    for variable, value in zip(variables, values, strict=True):
+        variable.set_value(value, skip_validation=True)

@@ -1,0 +1,82 @@
+"""`solve`: the robust decision for a declared model."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from pyomo_dro.engine.optimizer import Effort
+from pyomo_dro.errors import OptionError
+from pyomo_dro.scenarios.declaration import record_of
+from pyomo_dro.scenarios.describe import describe
+from pyomo_dro.scenarios.problem import Model
+from pyomo_dro.sets.ball import Divergence, number_within
+from pyomo_dro.sets.divergences import checked_divergence
+from pyomo_dro.solvers.choose import optimizer_for
+from pyomo_dro.solvers.progress import gap_bar
+from pyomo_dro.solvers.solution import Solution, load, solution_of
+
+
+def solve(
+    model: Model,
+    divergence: Divergence | None = None,
+    perturbation: Any = None,
+    *,
+    solver: Any = None,
+    tol: float = 1e-6,
+    time_limit: float | None = None,
+    progress: bool | None = None,
+    client: Any = None,
+) -> Solution:
+    """Find the decision with the best worst case, and load it into the model.
+
+    With neither set, this is the sample average. `solver` is any Pyomo solver, by name or object,
+    in place of the built-in choice. `tol` is the relative gap. After `time_limit` seconds, or
+    Ctrl-C, the best decision so far is returned with its gap. A long run shows its `progress` on a
+    terminal or in a notebook, unless that is False. With a Dask `client`, the scenarios live on
+    its workers.
+    """
+    with _effort(tol, time_limit, progress) as effort:
+        divergence, perturbation = applied_sets(model, divergence, perturbation)
+        problem = describe(model)
+        if divergence is not None:
+            divergence = checked_divergence(divergence).sized(problem.sample_size)
+        choose = partial(optimizer_for, solver=solver, client=client)
+        if perturbation is not None:
+            from pyomo_dro.solvers.perturbed import solve_perturbed
+
+            return solve_perturbed(problem, perturbation, divergence, effort, choose)
+        optimizer = choose(problem)
+        optimum = optimizer.minimise(divergence, problem.probabilities, effort)
+    solution = solution_of(problem, optimum, divergence)
+    load(problem, optimizer, optimum)
+    return solution
+
+
+def applied_sets(model: Model, divergence: Any, perturbation: Any) -> tuple[Any, Any]:
+    """The sets to use: those given, or those that a transformation has applied."""
+    applied = record_of(model).applied
+    if applied is None:
+        return divergence, perturbation
+    for kind, given in (("divergence", divergence), ("perturbation", perturbation)):
+        used = getattr(applied, kind)
+        if given is not None and used is not None and repr(given) != repr(used):
+            raise OptionError(
+                f"The model was transformed with {used!r}, so it cannot also take {given!r}. Leave "
+                f"{kind}= out, or use the model from before the transformation."
+            )
+    return divergence or applied.divergence, perturbation or applied.perturbation
+
+
+@contextmanager
+def _effort(tol: float, time_limit: float | None, progress: bool | None) -> Iterator[Effort]:
+    tol = number_within(tol, "tol", 1e-12, 1)
+    seconds = (
+        math.inf if time_limit is None else number_within(time_limit, "time_limit", 0, math.inf)
+    )
+    with gap_bar(tol, progress) as report:
+        yield Effort(tol, time.monotonic() + seconds, report)
