@@ -35,9 +35,7 @@ class Algebra(Protocol):
 
     def variable(self, name: str, start: float, lower: float | None = None) -> Any: ...
 
-    def variables(
-        self, name: str, start: float, lower: float | None = None, upper: Floats | None = None
-    ) -> list[Any]:
+    def variables(self, name: str, start: float, lower: float | None = None) -> list[Any]:
         """One for each scenario."""
 
     def require(self, name: str, relation: Any) -> None: ...
@@ -248,21 +246,26 @@ class Divergence:
         return corner <= self._sized_radius
 
     def _dual(self, losses: Sequence[Any], q: Floats, algebra: Algebra) -> Dual:
-        """DGN's (14), with the conjugate's argument as a variable that stays among f's slopes.
+        """DGN's (14), with linear rows that keep the conjugate's argument among f's slopes.
 
-        The conjugate never decreases, so an inequality may define that variable.
+        The conjugate never decreases, so any gap w above loss - eta may stand in it. Slopes
+        that grow without limit need no row.
         """
         self._check_conjugate()
         level = float(self._slope(np.ones(1))[0])
-        eta = algebra.variable("level", -level)
-        lam = algebra.variable("price", 1.0, FLOOR)
+        eta = algebra.variable("level", -level / max(self._sized_radius, 1))
+        lam = price(algebra, self._sized_radius)
+        gaps = algebra.variables("gap", level / max(self._sized_radius, 1))
+        pairs = zip(losses, gaps, strict=True)
+        algebra.require_each("cover", (loss <= eta + w for loss, w in pairs))
         least = float(self._slope(np.array([1e-8]), 0.5)[0])
-        slopes = algebra.variables("slope", level, least, self._slope(np.minimum(2 / q, 1e8), 0.1))
-        pairs = zip(losses, slopes, strict=True)
-        algebra.require_each("cover", (loss <= eta + lam * slope for loss, slope in pairs))
-        penalty = algebra.variable("penalty", level)
-        algebra.require("budget", algebra.mean(map(self.conjugate, slopes)) <= penalty)
-        return Dual(eta + lam * (self._sized_radius + penalty), eta, lam)
+        if least > -1e6:
+            algebra.require_each("above", (w >= least * lam for w in gaps))
+        most = float(self._slope(np.array([min(2 / q.min(), 1e30)]), 0.1)[0])
+        if most < 1e6:
+            algebra.require_each("below", (w <= most * lam - 5 * FLOOR for w in gaps))
+        penalty = algebra.mean(lam * self.conjugate(w / lam) for w in gaps)
+        return Dual(eta + self._sized_radius * lam + penalty, eta, lam)
 
     def _slope(self, t: Floats, step: float = 1e-5) -> Floats:
         return (self.f(t * (1 + step)) - self.f(t * (1 - step))) / (2 * step * t)
@@ -283,6 +286,12 @@ class Divergence:
         if self._table is None:
             self._table = _tabulate(self)
         return self._table
+
+
+def price(algebra: Algebra, radius: float) -> Any:
+    """A dual's lam, scaled so that its floor costs little at any radius."""
+    variable = algebra.variable("price", 1.0, FLOOR)
+    return variable / radius if radius > 1 else variable
 
 
 def _tabulate(divergence: Divergence) -> SlopeTable:

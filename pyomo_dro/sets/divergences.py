@@ -11,7 +11,7 @@ import numpy as np
 from pyomo_dro.arrays import Floats
 from pyomo_dro.errors import OptionError
 from pyomo_dro.sets import tilting
-from pyomo_dro.sets.ball import FLOOR, Algebra, Divergence, Dual, Extreme, number_within
+from pyomo_dro.sets.ball import FLOOR, Algebra, Divergence, Dual, Extreme, number_within, price
 from pyomo_dro.sets.tilting import Tilted
 
 __all__ = [
@@ -54,31 +54,30 @@ class _Power(Divergence):
         return tilting.cressie_read_by_search(losses, q, k, self._usage(q)), None
 
     def _dual(self, losses: Sequence[Any], q: Floats, algebra: Algebra) -> Dual:
-        """DGN's (17) and its relatives: lambda is minimised out, leaving a power mean of w."""
-        k, r, log = self.k, self.r, algebra.log
-        eta = algebra.variable("level", 0.0)
-        t = algebra.variable("norm", 1.0, FLOOR)
-        gaps = algebra.variables("gap", 1.0, FLOOR)
-        pairs = zip(losses, gaps, strict=True)
-        if k == 1:
-            log_t = log(t)
-            rows = (loss <= eta + 2 * t * (log(w) - log_t) for loss, w in pairs)
-            algebra.require_each("cover", rows)
-            return Dual(eta + (r - 2) * t + 2 * algebra.mean(gaps), eta, t)
+        """DGN's (14), with a variable w for each scenario whose bound is the conjugate's domain.
 
-        side = 1 if k > 1 else -1
-        algebra.require_each("cover", (loss <= eta + side * w for loss, w in pairs))
-        if k == 0:
-            log_t = log(t)
-            algebra.require("budget", algebra.mean(t * (log_t - log(w)) for w in gaps) <= 0)
+        With b = 1 + (k - 1) (loss - eta) / (2 lam), w is lam b^(k / (k - 1)) for k above 1/2 and
+        lam b otherwise. So no power is extreme, and no row but the objective is dense.
+        """
+        k, r = self.k, self.r
+        eta, lam = algebra.variable("level", 0.0), price(algebra, r)
+        terms = algebra.variables("term", 1 / max(r, 1) if k > 0 else 1.0, FLOOR)
+        pairs = zip(losses, terms, strict=True)
+
+        def box_cox(w: Any, power: float) -> Any:
+            """lam ((w / lam)^power - 1) / power."""
+            if abs(power) < 1e-7:
+                return lam * (algebra.log(w) - algebra.log(lam))
+            return lam * ((w / lam) ** power - 1) / power
+
+        if k > 0.5:
+            rows = (loss <= eta + 2 / k * box_cox(w, (k - 1) / k) for loss, w in pairs)
+            penalty = 2 / k * (algebra.mean(terms) - lam)
         else:
-            m = k / (k - 1)
-            unit = t ** (1 - m)
-            moment = algebra.mean(w**m * unit for w in gaps)
-            algebra.require("budget", moment <= t if k > 0 else moment >= t)
-        c = math.exp((k - 1) * tilting.renyi_radius(k, r))
-        lam = abs(k - 1) / 2 * c ** (1 - k) * t
-        return Dual(eta + side * c * t, eta + 2 / (k - 1) * lam, lam)
+            rows = (loss <= eta + 2 / (k - 1) * (w - lam) for loss, w in pairs)
+            penalty = 2 / (k - 1) * algebra.mean(box_cox(w, k / (k - 1)) for w in terms)
+        algebra.require_each("cover", rows)
+        return Dual(eta + r * lam + penalty, eta, lam)
 
 
 class CressieRead(_Power):

@@ -152,17 +152,11 @@ class _PyomoAlgebra:
         self.block.add_component(name, variable)
         return variable
 
-    def variables(
-        self, name: str, start: float, lower: float | None = None, upper: Floats | None = None
-    ) -> list[Variable]:
+    def variables(self, name: str, start: float, lower: float | None = None) -> list[Variable]:
         component, pattern = Var(AnyIndex, dense=False), Var(initialize=start, bounds=(lower, None))
         self.block.add_component(name, component)
         pattern.construct()
-        variables = [put_copy(component, scenario, pattern) for scenario in self.scenarios]
-        if upper is not None:
-            for variable, limit in zip(variables, upper.tolist(), strict=True):
-                variable.upper = limit
-        return variables
+        return [put_copy(component, scenario, pattern) for scenario in self.scenarios]
 
     def require(self, name: str, relation: Expression) -> None:
         self.block.add_component(name, Constraint(expr=relation))
