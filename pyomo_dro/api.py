@@ -12,6 +12,13 @@ from pyomo_dro.errors import (
     UnboundedError,
     UnsupportedError,
 )
+from pyomo_dro.inference.coverage import Coverage, coverage
+from pyomo_dro.inference.evaluation import OptimalityGap, Performance, evaluate, optimality_gap
+from pyomo_dro.inference.frontier import Frontier, frontier
+from pyomo_dro.inference.interval import ConfidenceInterval, confidence_interval
+from pyomo_dro.inference.profile import Profile, profile
+from pyomo_dro.inference.several_optima import simulated_rho
+from pyomo_dro.inference.tuning import Tuning, tune
 from pyomo_dro.scenarios.builder.recipe import from_builder
 from pyomo_dro.scenarios.declare import declare_expectation, declare_samples, declare_scenarios
 from pyomo_dro.scenarios.files import read_samples
@@ -36,31 +43,46 @@ __all__ = [
     "KL",
     "CVaR",
     "ChiSquare",
+    "ConfidenceInterval",
+    "Coverage",
     "CressieRead",
     "DROError",
     "DataError",
     "Divergence",
     "EmpiricalLikelihood",
+    "Frontier",
     "Hellinger",
     "InfeasibleError",
     "LimitError",
     "ModelError",
     "Neyman",
+    "OptimalityGap",
     "OptionError",
+    "Performance",
+    "Profile",
     "Solution",
     "SolverError",
     "TimeLimitError",
     "TotalVariation",
+    "Tuning",
     "UnboundedError",
     "UnsupportedError",
     "best_case",
+    "confidence_interval",
+    "coverage",
     "declare_expectation",
     "declare_samples",
     "declare_scenarios",
+    "evaluate",
     "from_builder",
     "from_mpisppy",
+    "frontier",
+    "optimality_gap",
+    "profile",
     "read_samples",
     "read_smps",
+    "simulated_rho",
     "solve",
+    "tune",
     "worst_case",
 ]

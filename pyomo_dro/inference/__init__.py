@@ -1,1 +1,1 @@
-"""Intervals, evaluation, tuning and coverage, built on `Optimizer` alone."""
+"""Intervals, evaluation, tuning and coverage, built on the `Optimizer` protocol alone."""

@@ -1,0 +1,123 @@
+"""Confidence bounds on the mean of given losses."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from numbers import Integral
+from statistics import NormalDist
+from typing import Any
+
+import numpy as np
+
+from pyomo_dro.arrays import Floats
+from pyomo_dro.errors import OptionError
+from pyomo_dro.inference.dependence import choose_block_length, variance_inflation
+from pyomo_dro.scenarios.problem import Problem
+from pyomo_dro.sets.ball import number_within
+from pyomo_dro.sets.divergences import EmpiricalLikelihood
+
+SIDES = ("both", "lower", "upper")
+
+# A bound misses when the sample has not yet seen its long tail, and such a sample shows only a
+# little skewness. So the allowance, in standard errors times sqrt(n), is full at a skewness of 1.
+SKEW_ALLOWANCE = 4.0
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """How much the samples are worth: their number, and how far their dependence reaches."""
+
+    size: float
+    block_length: int = 1
+
+    def upper(
+        self, losses: Floats, weights: Floats, tail: float, *, skew: bool = True, credit: float = 0
+    ) -> float:
+        """A value that the true mean exceeds with probability `tail`.
+
+        It is the empirical-likelihood worst case at Student's quantile, which `credit` lowers by
+        that many standard errors, and by half at most.
+        """
+        from scipy.special import stdtrit
+
+        losses, weights = supported(losses, weights)
+        if self.size <= 1 or np.isinf(losses).any():
+            return math.inf
+        blocks = self.size / self.block_length
+        freedom = (blocks - 1) * (1 if self.block_length == 1 else 1.5)
+        size = self.size / variance_inflation(losses, weights, self.block_length)
+        errors = -float(stdtrit(max(freedom, 1.0), tail))
+        errors -= min(credit, errors / 2)
+        if skew:
+            errors += SKEW_ALLOWANCE * min(max(skewness(losses, weights), 0), 1) / math.sqrt(size)
+        return EmpiricalLikelihood(rho=errors**2).sized(size).worst(losses, weights).value
+
+    def lower(self, losses: Floats, weights: Floats, tail: float, *, credit: float = 0) -> float:
+        """A value that the true mean is below with probability `tail`."""
+        return -self.upper(-losses, weights, tail, credit=credit)
+
+    def standard_error(self, losses: Floats, weights: Floats) -> float:
+        losses, weights = supported(losses, weights)
+        inflation = variance_inflation(losses, weights, self.block_length)
+        return spread(losses, weights) * math.sqrt(inflation / self.size)
+
+
+def calibrate(problem: Problem, block_length: Any, *series: Floats) -> Calibration:
+    """With no `block_length`, the longest that any of these series of losses needs.
+
+    Without a sample size, the samples are worth too little for any bound.
+    """
+    used = problem.probabilities > 0
+    count = int(used.sum())
+    size = problem.sample_size or 1.0
+    if block_length is not None:
+        return Calibration(size, whole_number(block_length, "block_length", 1, max(count // 2, 1)))
+    # Weighted scenarios are a histogram, whose order says nothing about time.
+    if size != count or np.ptp(problem.probabilities[used]) > 1e-9 / count:
+        return Calibration(size)
+    finite = [losses[used] for losses in series if np.isfinite(losses[used]).all()]
+    return Calibration(size, max(map(choose_block_length, finite), default=1))
+
+
+def tail_of(confidence: Any, side: Any = "both") -> float:
+    """The chance of a miss that each finite end may have."""
+    if side not in SIDES:
+        raise OptionError(f"side must be 'both', 'lower' or 'upper', not {side!r}.")
+    miss = 1 - number_within(confidence, "confidence", 0.5, 1, below=True)
+    return miss / 2 if side == "both" else miss
+
+
+def normal_quantile(tail: float) -> float:
+    return -NormalDist().inv_cdf(tail)
+
+
+def whole_number(value: Any, name: str, low: int, high: float = math.inf) -> int:
+    if isinstance(value, Integral) and not isinstance(value, bool) and low <= int(value) <= high:
+        return int(value)
+    limits = f"at least {low}" if high == math.inf else f"from {low} to {high}"
+    raise OptionError(f"{name} must be a whole number, {limits}, not {value!r}.")
+
+
+def supported(losses: Floats, weights: Floats) -> tuple[Floats, Floats]:
+    """Without the scenarios of weight zero, whose losses may be infinite."""
+    used = weights > 0
+    return (losses, weights) if used.all() else (losses[used], weights[used])
+
+
+def spread(losses: Floats, weights: Floats) -> float:
+    """The standard deviation, for finite losses."""
+    return math.sqrt(weights @ (losses - weights @ losses) ** 2)
+
+
+def skewness(losses: Floats, weights: Floats) -> float:
+    deviation = spread(losses, weights)
+    if deviation == 0:
+        return 0.0
+    scores = (losses - weights @ losses) / deviation
+    return float(weights @ (scores * scores * scores))
+
+
+def in_sense(sense: int, low: float, high: float) -> tuple[float, float]:
+    """An interval of losses as one of objective values."""
+    return (low, high) if sense > 0 else (-high, -low)

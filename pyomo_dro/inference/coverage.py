@@ -1,0 +1,241 @@
+"""How often the intervals hold the truth: a Monte Carlo study."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from pyomo.core.base.block import BlockData
+
+from pyomo_dro.arrays import Ints, positions_by_group
+from pyomo_dro.display import Result
+from pyomo_dro.errors import InfeasibleError, OptionError, UnboundedError, UnsupportedError
+from pyomo_dro.inference.calibration import tail_of, whole_number
+from pyomo_dro.inference.fitting import Fitter, perturbed_problem
+from pyomo_dro.inference.interval import Intervals, family_for
+from pyomo_dro.inference.parallel import run_jobs
+from pyomo_dro.scenarios.problem import Problem
+from pyomo_dro.sets.ball import Divergence, number_within
+from pyomo_dro.sets.divergences import EmpiricalLikelihood, checked_divergence
+
+METHODS = ("default", "dgn", "normal")
+CHUNK = 10  # replications in one job
+# An estimate of the truth from 200 times the samples is off by a fourteenth of a standard error.
+TRUTH_FACTOR = 200
+TRUTH_SIZES = (20_000, 2_000_000)
+
+
+@dataclass(repr=False)
+class Coverage(Result):
+    truth: float
+    truth_size: int | None  # the samples behind an estimate of the truth; None if it is exact
+    confidence: float
+    replications: int
+    table: pd.DataFrame  # a row for each n, side and method
+    _intervals: pd.DataFrame
+
+    @property
+    def intervals(self) -> pd.DataFrame:
+        """Every interval: n, replication, side, method, lower, upper and saa."""
+        return self._intervals
+
+    def title(self) -> str:
+        return f"Coverage of {100 * self.confidence:g}% intervals"
+
+    def facts(self) -> list[tuple[str, object]]:
+        keys = ["n", "side", "method"] if self.table["side"].nunique() > 1 else ["n", "method"]
+        shown = self.table.set_index(keys)[["coverage", "standard_error", "median_width"]]
+        return [("truth", self.truth), ("replications", self.replications), ("Coverage", shown)]
+
+    def notes(self) -> list[str]:
+        notes = ["default is [lower, upper], dgn is [l_n, u_n], and normal the normal interval."]
+        if self.truth_size is not None:
+            notes.append(f"The truth is an estimate from {self.truth_size:,} samples.")
+        if self.table["unsolved"].any():
+            notes.append("Some samples were infeasible or unbounded; they count as misses.")
+        return notes
+
+    def to_frame(self) -> pd.DataFrame:
+        return self.table.copy()
+
+
+def coverage(
+    model: Any,
+    sampler: Callable[[np.random.Generator, int], Any] | None = None,
+    *,
+    sizes: Sequence[int] = (20, 40, 100),
+    truth: float | None = None,
+    replications: int | range = 1000,
+    confidence: float = 0.95,
+    divergence: Divergence | None = None,
+    sides: Sequence[str] = ("both",),
+    methods: Sequence[str] = METHODS,
+    block_length: int | None = None,
+    starts: int | None = None,
+    seed: int = 0,
+    solver: Any = None,
+    tol: float = 1e-6,
+    n_jobs: int | None = None,
+    client: Any = None,
+    progress: bool | None = None,
+) -> Coverage:
+    """Draw samples of each size many times, and count the intervals that hold the true optimum.
+
+    `sampler(rng, n)` returns n samples for `model`, which is a declared model or a function from
+    samples to one. `truth` is estimated from a large sample if left out. With no sampler, the
+    model's own scenarios are the population, and their optimum is the truth.
+
+    Each replication has its own stream of random numbers, so the result does not depend on
+    `n_jobs` or a Dask `client`, and a `range` of replications continues an earlier study.
+    """
+    sizes = list(
+        dict.fromkeys(whole_number(n, "Each of sizes", 2) for n in _listed(sizes, "sizes"))
+    )
+    sides, methods = _listed(sides, "sides"), _listed(methods, "methods")
+    for side in sides:
+        tail_of(confidence, side)
+    if unknown := [method for method in methods if method not in METHODS]:
+        raise OptionError(f"{unknown[0]!r} is not a method. Choose among {', '.join(METHODS)}.")
+    if not isinstance(replications, range) or not replications or min(replications) < 0:
+        replications = range(whole_number(replications, "replications", 1))
+    if isinstance(model, BlockData):
+        family = family_for(model, divergence)
+    elif callable(model) and sampler is not None:
+        family = checked_divergence(divergence or EmpiricalLikelihood())
+    else:
+        raise OptionError(
+            "coverage takes a declared model, or a function from samples to a declared model "
+            f"together with a sampler, not {model!r}."
+        )
+    if sampler is not None and not callable(sampler):
+        raise OptionError("sampler must be a function (rng, n) that returns n samples.")
+
+    seed = whole_number(seed, "seed", 0)
+    settings = confidence, family, block_length, starts, solver, tol
+    study = _Study(model, sampler, seed, sides, settings)
+    truth_size = None
+    if truth is None:
+        if sampler is not None:
+            truth_size = int(np.clip(TRUTH_FACTOR * max(sizes), *TRUTH_SIZES))
+        problem = study.draw(truth_size, 0) if truth_size else perturbed_problem(model)[0]
+        truth = problem.sense * Fitter(problem, solver, min(tol, 1e-6)).average.value
+    truth = number_within(truth, "truth", -math.inf, math.inf)
+
+    chunks = [replications[k : k + CHUNK] for k in range(0, len(replications), CHUNK)]
+    jobs = [(n, chunk) for n in sizes for chunk in chunks]
+    found = run_jobs(study, jobs, n_jobs, client, "coverage", progress)
+    columns = ["n", "replication", "side", "method", "lower", "upper", "saa"]
+    rows = [row for part in found for row in part if row[3] in methods]
+    intervals = pd.DataFrame(rows, columns=columns)
+    table = tabulate(intervals, truth)
+    return Coverage(truth, truth_size, confidence, len(replications), table, intervals)
+
+
+def tabulate(intervals: pd.DataFrame, truth: float) -> pd.DataFrame:
+    """Coverage and width for each n, side and method. A bound's width is measured from `saa`."""
+    lower, upper, saa = intervals["lower"], intervals["upper"], intervals["saa"]
+    slack = 1e-9 * abs(truth)
+    marks = intervals.assign(
+        held=(lower <= truth + slack) & (truth - slack <= upper),
+        too_high=lower > truth + slack,
+        too_low=upper < truth - slack,
+        width=upper.mask(intervals["side"] == "lower", saa)
+        - lower.mask(intervals["side"] == "upper", saa),
+        unsolved=saa.isna(),
+    )
+    table = marks.groupby(["n", "side", "method"], sort=False).agg(
+        coverage=("held", "mean"),
+        median_width=("width", "median"),
+        too_high=("too_high", "mean"),
+        too_low=("too_low", "mean"),
+        unsolved=("unsolved", "mean"),
+        replications=("held", "size"),
+    )
+    share = table["coverage"]
+    table.insert(1, "standard_error", np.sqrt(share * (1 - share) / table["replications"]))
+    return table.reset_index()
+
+
+def _listed(given: Any, name: str) -> list[Any]:
+    listed = list(given) if np.iterable(given) and not isinstance(given, str) else [given]
+    if not listed:
+        raise OptionError(f"{name} is empty. Give at least one.")
+    return listed
+
+
+@dataclass(frozen=True)
+class _Study:
+    """All that a worker needs."""
+
+    model: Any
+    sampler: Any
+    seed: int
+    sides: list[str]
+    settings: tuple[Any, ...]  # the arguments of `Intervals` after the problem
+
+    def __call__(self, job: tuple[int, range]) -> list[tuple[Any, ...]]:
+        n, replications = job
+        population = None if self.sampler else perturbed_problem(self.model)[0]
+        rows = []
+        for replication in replications:
+            for side, ends, saa in self._replicate(self.draw(n, replication, population)):
+                pairs = zip(METHODS, ends, strict=True)
+                rows += [(n, replication, side, method, *pair, saa) for method, pair in pairs]
+        return rows
+
+    def draw(self, n: int, replication: int, population: Problem | None = None) -> Problem:
+        rng = np.random.default_rng([self.seed, n, replication])
+        if population is not None:
+            return _resampled(
+                population, rng.choice(population.size, n, p=population.probabilities)
+            )
+        samples = self.sampler(rng, n)
+        if isinstance(self.model, BlockData):
+            problem = perturbed_problem(self.model, samples)[0]
+        else:
+            problem = perturbed_problem(self.model(samples))[0]
+        if problem.sample_size != n:
+            raise OptionError(
+                f"sampler(rng, {n}) led to {problem.size} scenarios. It must return n equally "
+                "likely samples."
+            )
+        return problem
+
+    def _replicate(self, problem: Problem) -> list[tuple[str, list[tuple[float, float]], float]]:
+        try:
+            intervals = Intervals(problem, *self.settings)
+            found = [intervals.on(side) for side in self.sides]
+        except (InfeasibleError, UnboundedError):
+            return [(side, [(math.nan, math.nan)] * len(METHODS), math.nan) for side in self.sides]
+        return [(c.side, [(c.lower, c.upper), (c.l_n, c.u_n), c.normal], c.saa) for c in found]
+
+
+def _resampled(problem: Problem, picks: Ints) -> Problem:
+    """The problem on these scenarios, which may repeat, all equally likely."""
+    if problem.nominal:
+        raise UnsupportedError(
+            f"Constraint '{problem.nominal[0].name}' ties particular scenarios together, so they "
+            "cannot be resampled. Pass a function that builds the model, and a sampler."
+        )
+    owner, row = np.empty((2, problem.size), dtype=int)
+    for k, template in enumerate(problem.templates):
+        owner[template.members], row[template.members] = k, np.arange(len(template.members))
+    groups = positions_by_group(owner[picks], len(problem.templates))
+    templates = [
+        replace(template, members=members, data=template.data[row[picks[members]]])
+        for template, members in zip(problem.templates, groups, strict=True)
+        if len(members)
+    ]
+    n = len(picks)
+    return replace(
+        problem,
+        templates=templates,
+        labels=pd.RangeIndex(n),
+        probabilities=np.full(n, 1 / n),
+        sample_size=n,
+        written_out=False,
+    )

@@ -1,0 +1,64 @@
+"""What serial dependence does to the variance of a mean."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from pyomo_dro.arrays import Floats
+
+FEWEST_BLOCKS = 5
+LONGEST_LAG = 400  # a yearly cycle in daily data
+
+
+def choose_block_length(losses: Floats) -> int:
+    """1 unless the losses, in their order, show positive autocorrelation."""
+    from scipy.special import ndtri
+
+    n = len(losses)
+    longest = n // FEWEST_BLOCKS
+    if longest < 2 or np.ptp(losses) == 0:
+        return 1
+    lags = min(longest, LONGEST_LAG)
+    correlations = _autocorrelations(losses, lags)
+    # Bartlett's standard errors. Lag 1 is tested alone, and the others share a level of 1%.
+    before = np.cumsum(correlations**2) - correlations**2
+    thresholds = -ndtri(0.01 / lags) * np.sqrt((1 + 2 * before) / n)
+    thresholds[0] = 2 / math.sqrt(n)
+    significant = np.flatnonzero(correlations > thresholds)
+    if not len(significant):
+        return 1
+    last = int(significant[-1]) + 1
+    kept = np.maximum(correlations[: 2 * last], 0)
+    reach = 2 * (np.arange(1, len(kept) + 1) @ kept) / (1 + 2 * kept.sum())
+    # Twice the length that best estimates the variance: bias costs an interval more than noise.
+    length = 2 * (1.5 * reach**2 * n) ** (1 / 3)
+    return min(max(math.ceil(length), 2 * last), longest)
+
+
+def variance_inflation(losses: Floats, weights: Floats, length: int) -> float:
+    """The variance of the mean by overlapping blocks, over that of independent samples."""
+    if length == 1:
+        return 1.0
+    terms = weights * (losses - weights @ losses)
+    independent = float(terms @ terms)
+    if independent == 0:
+        return 1.0
+    totals = np.concatenate([[0.0], np.cumsum(terms)])
+    n = len(terms)
+
+    def by_blocks(size: int) -> float:
+        sums = totals[size:] - totals[:-size]
+        return float(sums @ sums) / len(sums) * n / size * (n - 1) / (n - size)
+
+    # The estimate falls short by about c / length, which half the length lets us remove.
+    long, short = by_blocks(length), by_blocks(length // 2)
+    return max(max(long, 2 * long - short) / independent, 1.0)
+
+
+def _autocorrelations(values: Floats, lags: int) -> Floats:
+    size = 1 << (len(values) + lags).bit_length()
+    spectrum = np.abs(np.fft.rfft(values - values.mean(), size)) ** 2
+    covariances = np.fft.irfft(spectrum, size)
+    return covariances[1 : lags + 1] / covariances[0]

@@ -1,0 +1,233 @@
+"""How a given decision does, on the model's samples or on new ones."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from pyomo_dro.arrays import Floats
+from pyomo_dro.display import Result
+from pyomo_dro.errors import InfeasibleError, OptionError
+from pyomo_dro.inference.bounds import Bounds
+from pyomo_dro.inference.calibration import calibrate, in_sense, normal_quantile, supported, tail_of
+from pyomo_dro.inference.fitting import Fitter
+from pyomo_dro.inference.scoring import SLACK, Scorer, decision_vector, named_values, summarise
+from pyomo_dro.scenarios.declaration import record_of
+from pyomo_dro.scenarios.describe import describe
+from pyomo_dro.scenarios.problem import Model, Problem
+from pyomo_dro.sets.ball import number_within
+from pyomo_dro.sets.divergences import EmpiricalLikelihood
+
+OWN_SAMPLES = (
+    "These are the model's own samples. If they chose the decision, the figures flatter it: pass "
+    "samples= that it has not seen."
+)
+
+
+@dataclass(repr=False)
+class Performance(Result):
+    """A decision's outcomes, in the objective's own sense."""
+
+    mean: float  # this and `cvar` are infinitely bad if any scenario is infeasible
+    lower: float  # with `upper`, an interval for the true expected objective
+    upper: float
+    confidence: float
+    feasible_mean: float  # this and `std` leave out the infeasible scenarios
+    std: float
+    quantiles: pd.Series
+    cvar: float  # the mean of the worst `tail` of the outcomes
+    tail: float
+    infeasible: float  # the probability of having no feasible recourse
+    worst_case: float | None  # over the ball that was applied to the model, if any
+    expectations: dict[str, float]  # the left-hand side of each expectation constraint
+    violated: list[str]
+    outcomes: pd.Series
+    in_sample: bool
+    block_length: int
+
+    def title(self) -> str:
+        kind = "its own" if self.in_sample else "new"
+        return f"The decision on {kind} samples ({len(self.outcomes):,})"
+
+    def facts(self) -> list[tuple[str, object]]:
+        return [
+            ("mean", self.mean),
+            (f"{100 * self.confidence:g}% interval", (self.lower, self.upper)),
+            ("mean where feasible", self.feasible_mean if self.infeasible else None),
+            ("standard deviation", self.std),
+            (f"mean of the worst {100 * self.tail:g}%", self.cvar),
+            ("worst case over the ball", self.worst_case),
+            ("share infeasible", self.infeasible),
+            ("block length", self.block_length if self.block_length > 1 else None),
+            ("Quantiles", self.quantiles),
+            ("Expectation constraints", self.expectations),
+        ]
+
+    def notes(self) -> list[str]:
+        notes = [OWN_SAMPLES] if self.in_sample else []
+        if self.infeasible:
+            notes.append(
+                f"The decision has no feasible recourse in {self.infeasible:.2%} of the samples, "
+                "whose outcomes count as infinitely bad."
+            )
+        if self.violated:
+            notes.append(f"On these samples the decision breaks {', '.join(self.violated)}.")
+        return notes
+
+    def to_frame(self) -> pd.DataFrame:
+        return self.outcomes.to_frame()
+
+
+def evaluate(
+    model: Model,
+    samples: Any = None,
+    *,
+    decision: Any = None,
+    confidence: float = 0.95,
+    tail: float = 0.05,
+    quantiles: Sequence[float] = (0.05, 0.25, 0.5, 0.75, 0.95),
+    block_length: int | None = None,
+    solver: Any = None,
+) -> Performance:
+    """The outcomes of a decision with the best recourse, on `samples` or on the model's own.
+
+    `decision` is a Solution or a mapping by variable name; by default, the values in the model.
+    The samples are taken as they are: an applied perturbation does not move them.
+    """
+    miss = tail_of(confidence)
+    tail = number_within(tail, "tail", 0, 1)
+    levels = [number_within(level, "A quantile", 0, 1) for level in np.ravel(quantiles).tolist()]
+    problem, x = _problem_and_decision(model, samples, decision)
+    found = Scorer(problem, solver).score(x)
+    sense, q = problem.sense, problem.probabilities
+    summary = summarise(found.losses, q, tail)
+    calibration = calibrate(problem, block_length, found.losses)
+    ends = math.inf, math.inf
+    if not summary.infeasible:
+        ends = calibration.lower(found.losses, q, miss), calibration.upper(found.losses, q, miss)
+    lower, upper = in_sense(sense, *ends)
+
+    worst_case = None
+    applied = record_of(model).applied
+    if applied is not None and applied.divergence is not None:
+        ball = applied.divergence.sized(problem.sample_size)
+        worst_case = sense * (math.inf if summary.infeasible else ball.worst(found.losses, q).value)
+
+    outcomes, weights = supported(sense * found.losses, q)
+    marks = np.quantile(outcomes, levels, method="inverted_cdf", weights=weights)
+    expectations, violated = _expectations(problem, found.terms, q * np.isfinite(found.losses))
+    return Performance(
+        mean=sense * (math.inf if summary.infeasible else summary.mean),
+        lower=lower,
+        upper=upper,
+        confidence=confidence,
+        feasible_mean=sense * summary.mean,
+        std=summary.std,
+        quantiles=pd.Series(marks, pd.Index(levels, name="level"), name="quantile"),
+        cvar=sense * (math.inf if summary.infeasible else summary.cvar),
+        tail=tail,
+        infeasible=summary.infeasible,
+        worst_case=worst_case,
+        expectations=expectations,
+        violated=violated,
+        outcomes=pd.Series(sense * found.losses, problem.labels, name="outcome"),
+        in_sample=samples is None,
+        block_length=calibration.block_length,
+    )
+
+
+def _expectations(
+    problem: Problem, terms: Floats, weights: Floats
+) -> tuple[dict[str, float], list[str]]:
+    levels: dict[str, float] = {}
+    violated = []
+    if weights.any():
+        for expectation, row in zip(problem.expectations, terms, strict=True):
+            row, shares = supported(row, weights / weights.sum())
+            level = levels[expectation.source.name] = float(shares @ row)
+            slack = SLACK * float(shares @ np.abs(row))
+            if not expectation.lower - slack <= level <= expectation.upper + slack:
+                violated.append(expectation.source.name)
+    return levels, violated
+
+
+def _problem_and_decision(model: Model, samples: Any, decision: Any) -> tuple[Problem, Floats]:
+    problem = describe(model, samples)
+    # A reader builds a new model for new samples, and that one holds no decision.
+    holder = describe(model) if decision is None and problem.model is not model else problem
+    return problem, decision_vector(problem, named_values(holder, decision))
+
+
+@dataclass(repr=False)
+class OptimalityGap(Result):
+    """By how much a decision's true expected objective falls short of the true optimum."""
+
+    lower: float
+    upper: float
+    estimate: float  # the gap on these samples, which overstates the true one on average
+    confidence: float
+    in_sample: bool
+    block_length: int
+
+    def title(self) -> str:
+        return f"{100 * self.confidence:g}% confidence interval for the decision's optimality gap"
+
+    def facts(self) -> list[tuple[str, object]]:
+        return [
+            ("interval", (self.lower, self.upper)),
+            ("gap on these samples", self.estimate),
+            ("block length", self.block_length if self.block_length > 1 else None),
+        ]
+
+    def notes(self) -> list[str]:
+        return [OWN_SAMPLES] if self.in_sample else []
+
+    def to_frame(self) -> pd.DataFrame:
+        row = {"lower": self.lower, "estimate": self.estimate, "upper": self.upper}
+        return pd.DataFrame(row, index=["gap"])
+
+
+def optimality_gap(
+    model: Model,
+    samples: Any = None,
+    *,
+    decision: Any = None,
+    confidence: float = 0.95,
+    block_length: int | None = None,
+    solver: Any = None,
+    tol: float = 1e-6,
+) -> OptimalityGap:
+    """An interval for what the decision loses against the best one. Arguments as in `evaluate`.
+
+    Each loss is measured from the decision's own in the same sample, so shared noise cancels.
+    """
+    miss = tail_of(confidence)
+    problem, x = _problem_and_decision(model, samples, decision)
+    if problem.sample_size is None:
+        raise OptionError(
+            "An interval needs a sample size, and the probabilities are not equal. Give "
+            "sample_size= in the declaration."
+        )
+    own = Scorer(problem, solver).score(x).losses
+    if (infeasible := np.isinf(own)).any():
+        raise InfeasibleError(
+            f"The decision has no feasible recourse in scenario "
+            f"{problem.labels.tolist()[infeasible.argmax()]!r}, so its gap is infinite. "
+            "dro.evaluate gives the share of such scenarios."
+        )
+    fitter = Fitter(problem, solver, tol, baseline=own)
+    ball = EmpiricalLikelihood(rho=normal_quantile(miss) ** 2).sized(problem.sample_size)
+    bounds = Bounds(fitter, ball, block_length)
+    return OptimalityGap(
+        lower=max(-bounds.upper(miss), 0.0),
+        upper=max(-bounds.lower(miss), 0.0),
+        estimate=max(-fitter.average.value, 0.0),
+        confidence=confidence,
+        in_sample=samples is None,
+        block_length=bounds.calibration.block_length,
+    )

@@ -1,0 +1,128 @@
+"""One compiled problem, solved again and again under other probabilities."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pyomo_dro.arrays import Bools, Floats
+from pyomo_dro.engine.optimizer import Effort, Optimum
+from pyomo_dro.errors import UnsupportedError
+from pyomo_dro.inference.calibration import spread, supported
+from pyomo_dro.scenarios.declaration import record_of
+from pyomo_dro.scenarios.describe import describe
+from pyomo_dro.scenarios.problem import Model, Problem
+from pyomo_dro.sets.ball import Divergence, number_within
+from pyomo_dro.solvers.choose import optimizer_for
+
+ROUGH = 0.01  # standard errors: how well a solve that only feeds a statistic must be done
+FINEST = 1e-9
+
+
+class Fit(NamedTuple):
+    """The optimum under `weights`.
+
+    `losses` is the slope of the optimal value in the weights: the decision's losses, plus the
+    expectation constraints at their prices.
+    """
+
+    x: Floats
+    value: float
+    losses: Floats
+    weights: Floats
+    terms: Floats
+
+
+class Fitter:
+    """Solves the sample average at once, and then whatever it is asked.
+
+    With a `baseline`, every loss is measured from that scenario's entry.
+    """
+
+    def __init__(
+        self, problem: Problem, solver: Any, tol: float, baseline: Floats | None = None
+    ) -> None:
+        self.problem = problem
+        self.q = problem.probabilities
+        self.optimizer = optimizer_for(problem, solver)
+        self.tol = number_within(tol, "tol", 1e-12, 1, below=True)
+        self.baseline = np.zeros(problem.size) if baseline is None else baseline
+        self.statuses: set[str] = set()
+        self.average = self.fit(self.q, self.tol)
+
+        self.count = problem.sample_size or float(np.count_nonzero(self.q))
+        error = spread(*supported(self.average.losses, self.q)) / math.sqrt(self.count)
+        # The size against which the optimizer measures its gap, whatever the weights.
+        self.scale = abs(self.average.value + self.q @ self.baseline) + 3 * error
+        self.rough = max(ROUGH * error / self.scale, FINEST) if error > 0 else self.tol
+        if self.rough < self.tol:  # a large constant in the objective would hide the noise
+            self.tol = self.rough
+            self.average = self.fit(self.q, self.tol, self.average.x)
+
+    def fit(
+        self,
+        weights: Floats,
+        tol: float,
+        start: Floats | None = None,
+        among: Bools | None = None,
+    ) -> Fit:
+        """The best decision for these weights. Outside `among`, a loss may be infinite."""
+        optimum = self.minimise(None, weights, tol, start, among)
+        losses, value = optimum.losses, optimum.value
+        if optimum.multipliers.any():
+            losses = self._priced(optimum)
+        losses, value = losses - self.baseline, value - float(weights @ self.baseline)
+        return Fit(optimum.x, value, losses, weights, optimum.terms)
+
+    def minimise(
+        self,
+        divergence: Divergence | None,
+        weights: Floats,
+        tol: float,
+        start: Floats | None = None,
+        among: Bools | None = None,
+    ) -> Optimum:
+        effort = Effort(tol)
+        optimum = self.optimizer.minimise(divergence, weights, effort, start=start, among=among)
+        self.statuses.add(finished(optimum).status)
+        return optimum
+
+    def _priced(self, optimum: Optimum) -> Floats:
+        """The Lagrangian in each scenario, shifted so that its average is the optimal value."""
+        found = self.optimizer.evaluate(optimum.x, optimum.multipliers)
+        feasible = np.isfinite(found.losses)
+        losses = found.losses + optimum.multipliers @ np.where(feasible, found.terms, 0.0)
+        fitted, weights = supported(losses, optimum.weights)
+        return losses + (optimum.value - weights @ fitted)
+
+    @property
+    def has_integers(self) -> bool:
+        groups = [self.problem.decisions, *(part.variables for part in self.problem.templates)]
+        return any(not (v.is_continuous() or v.fixed) for group in groups for v in group)
+
+
+def finished(found: Any) -> Any:
+    """A solve survives Ctrl-C with its best decision, but a run of many solves should stop."""
+    if found.status == "interrupted":
+        raise KeyboardInterrupt
+    return found
+
+
+def perturbed_problem(model: Model, samples: Any = None) -> tuple[Problem, Any]:
+    """The problem whose optimum is in question, and the applied perturbation that shapes it."""
+    problem = describe(model, samples)
+    applied = record_of(model).applied
+    perturbation = None if applied is None else applied.perturbation
+    if perturbation is None:
+        return problem, None
+    if perturbation.couples_samples:
+        raise UnsupportedError(
+            f"{perturbation!r} shares one budget among these very samples, so the perturbed "
+            "problem has no true optimum to estimate. Ask about the model before the "
+            "transformation, or judge its decision on new samples with dro.evaluate."
+        )
+    from pyomo_dro.transforms.perturbation import counterpart
+
+    return counterpart(problem, perturbation, polyhedral=True), perturbation

@@ -1,0 +1,109 @@
+"""What robustness costs and what it buys, over a range of sizes."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+
+from pyomo_dro.arrays import Floats
+from pyomo_dro.display import Result
+from pyomo_dro.errors import InfeasibleError, UnboundedError
+from pyomo_dro.inference.parallel import counted
+from pyomo_dro.inference.scoring import Scorer, decision_vector, summarise
+from pyomo_dro.inference.sweep import plan_sweep
+from pyomo_dro.scenarios.describe import describe
+from pyomo_dro.scenarios.problem import Model, Problem
+from pyomo_dro.sets.ball import Divergence, number_within
+
+POINTS = 20
+
+
+@dataclass(repr=False)
+class Frontier(Result):
+    """Both tables have a row for each size, and are in the objective's own sense."""
+
+    varied: str  # as in "KL radius"
+    tail: float
+    table: pd.DataFrame
+    decisions: pd.DataFrame  # a column for each first-stage variable
+
+    def title(self) -> str:
+        return f"Robust decisions by {self.varied}"
+
+    def facts(self) -> list[tuple[str, object]]:
+        shown = self.table
+        if (shown["status"] == "optimal").all():
+            shown = shown.drop(columns="status")
+        return [("Frontier", shown)]
+
+    def notes(self) -> list[str]:
+        notes = [
+            "value is the worst case; nominal, std and cvar (the mean of the worst "
+            f"{100 * self.tail:g}%) describe the outcomes in the samples that chose the decision."
+        ]
+        if "test_mean" in self.table:
+            notes.append("The test columns are from the held-out samples with feasible recourse.")
+        return notes
+
+    def to_frame(self) -> pd.DataFrame:
+        return self.table.copy()
+
+
+def frontier(
+    model: Model,
+    divergence: Divergence | None = None,
+    perturbation: Any = None,
+    *,
+    sizes: Any = None,
+    vary: str | None = None,
+    samples: Any = None,
+    tail: float = 0.05,
+    solver: Any = None,
+    tol: float = 1e-6,
+    progress: bool | None = None,
+) -> Frontier:
+    """Solve for each of `sizes`: radii of the divergence, or sizes of the perturbation.
+
+    With both sets, `vary` names the one that ranges, by default "perturbation". With neither, the
+    applied sets are used, or else chi-square. Each decision is also scored on held-out `samples`,
+    if given. The model's variables keep their values.
+    """
+    tail = number_within(tail, "tail", 0, 1)
+    problem = describe(model)
+    sweep = plan_sweep(model, problem, divergence, perturbation, sizes, vary, POINTS)
+    own = Scorer(problem, solver)
+    test = None if samples is None else Scorer(describe(model, samples), solver)
+    names = [variable.name for variable in problem.decisions]
+    rows, decisions = [], []
+    for point in counted(sweep.solve(problem, solver, tol), len(sweep.sizes), "frontier", progress):
+        row: dict[str, Any] = {"value": problem.sense * point.value}
+        named = {}
+        if point.x is not None:
+            named = dict(zip(names, point.x.tolist(), strict=True))
+            losses = own.score(point.x).losses if point.losses is None else point.losses
+            row |= _columns(problem, losses, tail, ["nominal", "std", "cvar"])
+            if test is not None:
+                losses = test.score(decision_vector(test.problem, named)).losses
+                headings = ["test_mean", "test_std", "test_cvar", "test_infeasible"]
+                row |= _columns(test.problem, losses, tail, headings)
+        rows.append(row | {"status": point.status})
+        decisions.append(named)
+    if all(math.isnan(row["value"]) for row in rows):
+        raise unsolvable(rows[0]["status"])
+    index = pd.Index(sweep.sizes, name="size")
+    table = pd.DataFrame(rows, index, max(map(list, rows), key=len))
+    return Frontier(sweep.name, tail, table, pd.DataFrame(decisions, index, names))
+
+
+def _columns(problem: Problem, losses: Floats, tail: float, names: list[str]) -> dict[str, float]:
+    mean, std, cvar, infeasible = summarise(losses, problem.probabilities, tail)
+    figures = problem.sense * mean, std, problem.sense * cvar, infeasible
+    return dict(zip(names, figures, strict=False))
+
+
+def unsolvable(status: str) -> Exception:
+    error = InfeasibleError if status == "infeasible" else UnboundedError
+    return error(f"No size has a decision: the model is {status}. dro.solve names the cause.")

@@ -1,0 +1,210 @@
+"""A confidence interval for the true optimal value."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+
+from pyomo_dro.display import Result, text_of
+from pyomo_dro.errors import OptionError
+from pyomo_dro.inference.bounds import Bounds
+from pyomo_dro.inference.calibration import in_sense, normal_quantile, spread, supported, tail_of
+from pyomo_dro.inference.fitting import Fitter, perturbed_problem
+from pyomo_dro.inference.search import Proof
+from pyomo_dro.scenarios.declaration import record_of
+from pyomo_dro.scenarios.problem import Model, Problem
+from pyomo_dro.sets.ball import Divergence
+from pyomo_dro.sets.divergences import EmpiricalLikelihood, checked_divergence
+
+PROOFS = {
+    "proven": "proven",
+    "local": "from a local search",
+    "bound": "only an outer bound, since the model is not known to be convex",
+}
+
+
+@dataclass(repr=False)
+class ConfidenceInterval(Result):
+    """Where the optimum under the true distribution lies, in the objective's own sense."""
+
+    lower: float  # with `upper`, the interval to quote
+    upper: float
+    l_n: float  # the least and greatest optimal value over the ball: DGN's (4b) and (4a)
+    u_n: float
+    saa: float  # the sample optimum
+    normal: tuple[float, float]  # DGN's (12)
+    confidence: float
+    side: str
+    divergence: Divergence  # the ball of l_n and u_n
+    rho: float | None
+    sample_size: float | None
+    block_length: int
+    optimism: float  # by how much decisions did worse on held-out samples than `saa`
+    l_n_status: Proof
+    u_n_status: Proof
+    perturbation: Any = None
+
+    def title(self) -> str:
+        what = "interval for" if self.side == "both" else f"{self.side} bound on"
+        return f"{100 * self.confidence:g}% confidence {what} the true optimal value"
+
+    def facts(self) -> list[tuple[str, object]]:
+        return [
+            ("interval", (self.lower, self.upper)),
+            ("sample optimum", self.saa),
+            ("[l_n, u_n]", (self.l_n, self.u_n)),
+            ("normal interval", self.normal),
+            ("samples", self.sample_size and round(self.sample_size)),
+            ("block length", self.block_length if self.block_length > 1 else None),
+        ]
+
+    def notes(self) -> list[str]:
+        notes = [
+            "Quote the interval: it allows for the optimism of the sample optimum, which "
+            "[l_n, u_n] and the normal interval do not.",
+            f"l_n is {PROOFS[self.l_n_status]}, and u_n is {PROOFS[self.u_n_status]}.",
+        ]
+        if self.perturbation is not None:
+            notes.append(
+                f"The model is transformed with {self.perturbation!r}, so the value in question is "
+                "the best expected outcome when every sample is moved to its worst."
+            )
+        if self.block_length > 1:
+            notes.append(
+                f"The samples count as dependent, in blocks of {text_of(self.block_length)}. If "
+                "their order is not that of time, shuffle them or pass block_length=1."
+            )
+        if self.sample_size is None:
+            notes.append(
+                "The probabilities are not equal, so a finite interval needs sample_size= in the "
+                "declaration."
+            )
+        elif self.sample_size <= 1:
+            notes.append("One sample says nothing about the spread, so the interval is infinite.")
+        elif math.isinf(self.optimism):
+            notes.append(
+                "One end is infinite: some of the samples have no optimum, or their decision has "
+                "no feasible recourse in the others. A new sample could do the same. Allow every "
+                "shortfall at a price, or bound the decision."
+            )
+        return notes
+
+    def to_frame(self) -> pd.DataFrame:
+        rows = [(self.lower, self.upper), (self.l_n, self.u_n), self.normal]
+        methods = pd.Index(["default", "dgn", "normal"], name="method")
+        return pd.DataFrame(rows, index=methods, columns=["lower", "upper"])
+
+
+def confidence_interval(
+    model: Model,
+    confidence: float = 0.95,
+    divergence: Divergence | None = None,
+    side: str = "both",
+    *,
+    block_length: int | None = None,
+    starts: int | None = None,
+    solver: Any = None,
+    tol: float = 1e-6,
+) -> ConfidenceInterval:
+    """An interval for the optimal value under the distribution that the samples came from.
+
+    `divergence` gives the ball of `l_n` and `u_n`: by default the one that was applied to the
+    model, or else empirical likelihood. Without a size of its own, `confidence` and `side` size
+    it. `side` is "both", or "lower" or "upper" for a one-sided bound. `block_length` is the reach
+    of serial dependence, chosen from the losses if left out. `starts` is the number of extra
+    starts in the local search. The model's variables keep their values.
+    """
+    tail_of(confidence, side)
+    family = family_for(model, divergence)
+    problem, perturbation = perturbed_problem(model)
+    if not family.has_size and problem.sample_size is None:
+        raise OptionError(
+            "A confidence level needs a sample size, and the probabilities are not equal. Give "
+            "sample_size= in the declaration: the number of observations behind them."
+        )
+    intervals = Intervals(problem, confidence, family, block_length, starts, solver, tol)
+    interval = intervals.on(side)
+    interval.perturbation = perturbation
+    return interval
+
+
+def family_for(model: Model, divergence: Any) -> Divergence:
+    if divergence is not None:
+        return checked_divergence(divergence)
+    applied = record_of(model).applied
+    return (applied and applied.divergence) or EmpiricalLikelihood()
+
+
+class Intervals:
+    """The intervals of one problem at one level. The sides share nearly all of the work."""
+
+    def __init__(
+        self,
+        problem: Problem,
+        confidence: float,
+        family: Divergence,
+        block_length: Any,
+        starts: Any,
+        solver: Any,
+        tol: float,
+    ) -> None:
+        self.problem = problem
+        self.confidence = float(confidence)
+        self.family = family
+        ball = self._ball("both")
+        # The bounds need a search at about their own level, whatever size the user's ball has.
+        if family.has_size and problem.sample_size is not None:
+            rho = normal_quantile(tail_of(confidence)) ** 2
+            ball = EmpiricalLikelihood(rho=rho).sized(problem.sample_size)
+        self.bounds = Bounds(Fitter(problem, solver, tol), ball, block_length, starts)
+
+    def _ball(self, side: str) -> Divergence:
+        family = self.family
+        if not family.has_size:
+            family = family.with_rho(normal_quantile(tail_of(self.confidence, side)) ** 2)
+        return family.sized(self.problem.sample_size)
+
+    def on(self, side: str) -> ConfidenceInterval:
+        bounds, sense, size = self.bounds, self.problem.sense, self.problem.sample_size
+        average, tail, ball = (
+            bounds.fitter.average,
+            tail_of(self.confidence, side),
+            self._ball(side),
+        )
+        lower, upper = bounds.lower(tail), bounds.upper(tail)
+        low, high = bounds.lowest(ball), bounds.highest(ball)
+        if self.family.has_size or not bounds.credit:
+            lower = min(lower, low.value)
+        lower, upper = _one_sided(in_sense(sense, lower, max(upper, high.value)), side)
+
+        margin = math.inf
+        if size is not None and size > 1:
+            deviation = spread(*supported(average.losses, average.weights))
+            margin = normal_quantile(tail) * deviation / math.sqrt(size)
+        saa = sense * average.value
+        l_n, u_n = in_sense(sense, min(low.value, average.value), max(high.value, average.value))
+        l_n_status, u_n_status = (low.proof, high.proof)[::sense]
+        return ConfidenceInterval(
+            lower=lower,
+            upper=upper,
+            l_n=l_n,
+            u_n=u_n,
+            saa=saa,
+            normal=_one_sided((saa - margin, saa + margin), side),
+            confidence=self.confidence,
+            side=side,
+            divergence=ball,
+            rho=ball.r * size if ball.smooth and size is not None else None,
+            sample_size=size,
+            block_length=bounds.calibration.block_length,
+            optimism=bounds.optimism,
+            l_n_status=l_n_status,
+            u_n_status=u_n_status,
+        )
+
+
+def _one_sided(ends: tuple[float, float], side: str) -> tuple[float, float]:
+    return -math.inf if side == "upper" else ends[0], math.inf if side == "lower" else ends[1]

@@ -1,0 +1,45 @@
+"""Independent jobs on joblib, here or on a Dask cluster."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterable, Sequence
+from numbers import Integral
+from typing import Any, TypeVar
+
+from pyomo_dro.errors import OptionError
+from pyomo_dro.solvers.progress import QUIET_SECONDS, is_watched
+
+T = TypeVar("T")
+
+
+def run_jobs(
+    function: Callable[[Any], T],
+    jobs: Sequence[Any],
+    n_jobs: int | None,
+    client: Any,
+    label: str,
+    progress: bool | None,
+) -> list[T]:
+    """The results in order. With neither `n_jobs` nor `client`, joblib's own settings apply."""
+    import joblib
+
+    if n_jobs is not None and (not isinstance(n_jobs, Integral) or n_jobs == 0):
+        raise OptionError(f"n_jobs must be a number of workers, or -1 for all, not {n_jobs!r}.")
+    backend: Any = contextlib.nullcontext()
+    if client is not None:
+        if not hasattr(client, "scheduler_info"):
+            raise OptionError(f"client must be a dask.distributed.Client, not {client!r}.")
+        backend, n_jobs = joblib.parallel_config(backend="dask", client=client), -1
+    with backend, joblib.Parallel(n_jobs, return_as="generator") as parallel:
+        results = parallel(joblib.delayed(function)(job) for job in jobs)
+        return list(counted(results, len(jobs), label, progress))
+
+
+def counted(items: Iterable[T], total: int, label: str, progress: bool | None) -> Iterable[T]:
+    """With a progress bar if asked for; by default, on a terminal or in a notebook."""
+    if not (is_watched() if progress is None else progress):
+        return items
+    from tqdm import tqdm
+
+    return tqdm(items, label, total, leave=bool(progress), delay=0 if progress else QUIET_SECONDS)

@@ -1,0 +1,216 @@
+"""The profile divergence R_n(theta), and tests of "the optimum is theta"."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from pyomo.core.base.block import BlockData
+
+from pyomo_dro.arrays import Floats
+from pyomo_dro.display import Result
+from pyomo_dro.errors import DataError, OptionError
+from pyomo_dro.inference.bounds import Bounds
+from pyomo_dro.inference.calibration import normal_quantile, spread, supported
+from pyomo_dro.inference.fitting import Fitter, perturbed_problem
+from pyomo_dro.inference.interval import family_for
+from pyomo_dro.inference.means import least_rho, scalar_profile, vector_profile
+from pyomo_dro.sets.ball import Divergence
+from pyomo_dro.sets.divergences import EmpiricalLikelihood, checked_divergence
+
+CURVE = np.linspace(0.35, 3.5, 10) ** 2  # the statistics at which a whole curve is drawn
+SMALLEST_TAIL = 1e-16
+
+
+@dataclass(repr=False)
+class Profile(Result):
+    """Each field from `theta` on is a number for one theta, and an array for several."""
+
+    subject: str  # "optimum" or "mean"
+    estimate: Any  # the sample optimum or the sample mean
+    sample_size: float
+    degrees_of_freedom: int
+    theta: Any
+    statistic: Any  # n R_n(theta): the least rho whose ball holds theta
+    p_value: Any  # the one to quote; for an optimum it agrees with `confidence_interval`
+    asymptotic_p_value: Any  # from the chi-square limit; for an optimum it agrees with [l_n, u_n]
+
+    @property
+    def divergence(self) -> Any:
+        """R_n(theta)."""
+        return self.statistic / self.sample_size
+
+    def title(self) -> str:
+        return f"Profile divergence of the {self.subject}"
+
+    def facts(self) -> list[tuple[str, object]]:
+        return [
+            (f"sample {self.subject}", np.asarray(self.estimate).tolist()),
+            ("degrees of freedom", self.degrees_of_freedom),
+            (f"Tests that the true {self.subject} is theta", self.to_frame()),
+        ]
+
+    def notes(self) -> list[str]:
+        if self.subject == "mean":
+            return ["The p-value is for independent samples, and exact only as their number grows."]
+        return [
+            "Quote p_value. In small samples asymptotic_p_value rejects the truth too often, since "
+            "the sample optimum is optimistic."
+        ]
+
+    def to_frame(self) -> pd.DataFrame:
+        thetas = np.atleast_1d(self.theta).tolist()
+        if np.ndim(self.estimate):
+            thetas = list(map(tuple, np.atleast_2d(self.theta).tolist()))
+        names = ("statistic", "divergence", "p_value", "asymptotic_p_value")
+        columns = {name: np.atleast_1d(getattr(self, name)) for name in names}
+        return pd.DataFrame(columns, pd.Index(thetas, name="theta", tupleize_cols=False))
+
+
+def profile(
+    model: Any,
+    theta: Any = None,
+    divergence: Divergence | None = None,
+    *,
+    block_length: int | None = None,
+    solver: Any = None,
+    tol: float = 1e-6,
+) -> Profile:
+    """How far the probabilities must move for the optimal value to be `theta`.
+
+    `theta` is a number or several; without it, the result is the whole curve. In place of a model,
+    pass a sample of numbers to test its mean, or a table with a row for each sample to test a
+    vector mean. Only the family of `divergence` counts: by default, empirical likelihood.
+    """
+    if isinstance(model, BlockData):
+        family = family_for(model, divergence)
+        if divergence is None and not family.smooth:
+            family = EmpiricalLikelihood()
+        thetas = None if theta is None else _finite(theta, "theta", 0, 1)
+        return _of_optimum(model, thetas, family.with_rho(0), block_length, solver, tol)
+    family = checked_divergence(divergence or EmpiricalLikelihood()).with_rho(0)
+    if isinstance(model, pd.DataFrame) and isinstance(theta, dict | pd.Series):
+        theta = pd.Series(theta).reindex(model.columns)
+    sample = _finite(model, "The sample", 1, 2)
+    if sample.ndim == 2 and sample.shape[1] == 1 and np.ndim(theta) == 0:
+        sample = sample[:, 0]
+    return (
+        _of_mean(sample, theta, family) if sample.ndim == 1 else _of_vector(sample, theta, family)
+    )
+
+
+def _finite(given: Any, name: str, *dimensions: int) -> Floats:
+    try:
+        numbers = np.asarray(given, dtype=float)
+    except (TypeError, ValueError) as error:
+        raise DataError(f"{name} must hold numbers: {error}.") from error
+    if numbers.ndim not in dimensions or not numbers.size or not np.isfinite(numbers).all():
+        shapes = " or ".join(("a number", "a sequence", "a table")[d] for d in dimensions)
+        raise DataError(f"{name} must be {shapes}, with no missing or infinite values.")
+    return numbers
+
+
+def _result(
+    subject: str, estimate: Any, n: float, freedom: int, theta: Any, statistic: Any, p: Any = 0.0
+) -> Profile:
+    from scipy.special import chdtrc
+
+    asymptotic = chdtrc(max(freedom, 1), statistic)
+    fields = [np.asarray(f) for f in (theta, statistic, np.maximum(p, asymptotic), asymptotic)]
+    return Profile(subject, estimate, n, freedom, *(f if f.ndim else float(f) for f in fields))
+
+
+def _of_mean(sample: Floats, theta: Any, family: Divergence) -> Profile:
+    n = len(sample)
+    q, mean = np.full(n, 1 / n), float(sample.mean())
+    if theta is None:
+        balls = [family.with_rho(rho).sized(n) for rho in CURVE]
+        ends = [[side * ball.worst(side * sample, q).value for ball in balls] for side in (-1, 1)]
+        thetas, statistics = _curve(mean, *ends)
+    else:
+        thetas = _finite(theta, "theta", 0, 1)
+        statistics = np.vectorize(lambda t: scalar_profile(sample, q, t, family, n))(thetas)
+    return _result("mean", mean, n, 1, thetas, statistics)
+
+
+def _of_vector(sample: Floats, theta: Any, family: Divergence) -> Profile:
+    thetas = _finite(theta, "For a vector mean, theta", 1, 2)
+    if thetas.shape[-1] != sample.shape[1]:
+        raise DataError(
+            f"The sample has {sample.shape[1]} columns, but theta has {thetas.shape[-1]} values. "
+            "Give one for each column."
+        )
+    found = [vector_profile(sample, row, family) for row in np.atleast_2d(thetas)]
+    statistics = np.reshape([statistic for statistic, _ in found], thetas.shape[:-1])
+    return _result("mean", sample.mean(axis=0), len(sample), found[0][1], thetas, statistics)
+
+
+def _curve(centre: float, lows: list[float], highs: list[float]) -> tuple[Floats, Floats]:
+    """In order of theta. Where a larger ball reaches no further, the smallest counts."""
+    thetas, first = np.unique([centre, *lows, *highs], return_index=True)
+    finite = np.isfinite(thetas)
+    return thetas[finite], np.concatenate([[0.0], CURVE, CURVE])[first][finite]
+
+
+def _of_optimum(
+    model: Any,
+    thetas: Floats | None,
+    family: Divergence,
+    block_length: Any,
+    solver: Any,
+    tol: float,
+) -> Profile:
+    problem, _ = perturbed_problem(model)
+    n, sense = problem.sample_size, problem.sense
+    if n is None:
+        raise OptionError(
+            "A profile needs a sample size, and the probabilities are not equal. Give sample_size= "
+            "in the declaration."
+        )
+    fitter = Fitter(problem, solver, tol)
+    usual = family.with_rho(normal_quantile(0.025) ** 2).sized(n)
+    bounds, centre = Bounds(fitter, usual, block_length), fitter.average.value
+
+    @cache
+    def end(side: int, rho: float) -> float:
+        ball = family.with_rho(rho).sized(n)
+        return (bounds.highest if side > 0 else bounds.lowest)(ball).value if rho else centre
+
+    def statistic(loss: float) -> float:
+        distance = abs(loss - centre)
+        if distance <= 1e-12 * fitter.scale:
+            return 0.0
+        side = 1 if loss > centre else -1
+        deviation = spread(*supported(fitter.average.losses, fitter.q))
+        guess = min(n * (distance / deviation) ** 2, n) if deviation else 1.0
+        return least_rho(lambda rho: side * (loss - end(side, rho)), guess, n, 1e-7)
+
+    if thetas is None:
+        ends = [[sense * end(side, rho) for rho in CURVE] for side in (-1, 1)]
+        thetas, statistics = _curve(sense * centre, *ends)
+    else:
+        statistics = np.vectorize(statistic, otypes=[float])(sense * thetas)
+    p_values = np.vectorize(lambda loss: _p_value(bounds, loss), otypes=[float])(sense * thetas)
+    return _result("optimum", sense * centre, n, 1, thetas, statistics, p_values)
+
+
+def _p_value(bounds: Bounds, loss: float) -> float:
+    """One minus the level at which the default interval just holds this loss."""
+    from scipy.optimize import brentq
+
+    above = loss > bounds.fitter.average.value
+
+    def room(log_tail: float) -> float:
+        tail = math.exp(log_tail)
+        return min(bounds.upper(tail) - loss if above else loss - bounds.lower(tail), 1e300)
+
+    least, most = math.log(SMALLEST_TAIL), math.log(0.5)
+    if room(most) >= 0:
+        return 1.0
+    if room(least) <= 0:
+        return 0.0
+    return 2 * math.exp(brentq(room, least, most, xtol=1e-7))

@@ -1,0 +1,139 @@
+"""Robust decisions over a range of sizes of one set."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pyomo_dro.arrays import Floats
+from pyomo_dro.engine.optimizer import Effort, Optimizer
+from pyomo_dro.errors import InfeasibleError, OptionError, UnboundedError
+from pyomo_dro.inference.fitting import finished
+from pyomo_dro.scenarios.problem import Model, Problem
+from pyomo_dro.sets.ball import Divergence, number_within
+from pyomo_dro.sets.divergences import ChiSquare, CVaR, checked_divergence
+from pyomo_dro.sets.perturbations import Perturbation, checked_perturbation
+from pyomo_dro.solvers.choose import optimizer_for
+from pyomo_dro.solvers.solve import applied_sets
+
+
+class Point(NamedTuple):
+    status: str
+    value: float = math.nan  # the worst-case loss
+    x: Floats | None = None
+    losses: Floats | None = None  # in the samples as they are, where the solve yields them
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """The sets of a robust solve, one of which takes each of `sizes` in turn."""
+
+    divergence: Divergence | None
+    perturbation: Perturbation | None
+    varied: str  # "divergence" or "perturbation"
+    sizes: list[float]
+
+    @property
+    def name(self) -> str:
+        """The varied set and its size, as in "KL radius"."""
+        if self.varied == "perturbation":
+            return f"{type(self.perturbation).__name__} size"
+        size = "tail" if isinstance(self.divergence, CVaR) else "radius"
+        return f"{type(self.divergence).__name__} {size}"
+
+    def sets_at(self, size: float) -> tuple[Any, Any]:
+        sets: dict[str, Any] = {"divergence": self.divergence, "perturbation": self.perturbation}
+        sets[self.varied] = sets[self.varied].resized(size)
+        return sets["divergence"], sets["perturbation"]
+
+    def solve(
+        self, problem: Problem, solver: Any, tol: float, optimizer: Optimizer | None = None
+    ) -> Iterator[Point]:
+        """A point for each size. Without a perturbation, each solve starts from the last."""
+        effort = Effort(number_within(tol, "tol", 1e-12, 1, below=True))
+        start = None
+        for size in self.sizes:
+            divergence, perturbation = self.sets_at(size)
+            ball = divergence and divergence.sized(problem.sample_size)
+            try:
+                if perturbation is None:
+                    optimizer = optimizer or optimizer_for(problem, solver)
+                    found = optimizer.minimise(ball, problem.probabilities, effort, start=start)
+                    start = finished(found).x
+                    yield Point(found.status, found.value, found.x, found.losses)
+                else:
+                    yield _perturbed(problem, perturbation, ball, effort, solver)
+            except InfeasibleError:
+                yield Point("infeasible")
+            except UnboundedError:
+                yield Point("unbounded")
+
+
+def _perturbed(
+    problem: Problem, perturbation: Any, ball: Any, effort: Effort, solver: Any
+) -> Point:
+    from pyomo_dro.solvers.perturbed import solve_perturbed
+
+    compiled = partial(optimizer_for, solver=solver)
+    found = finished(solve_perturbed(problem, perturbation, ball, effort, compiled, load=False))
+    x = np.array([found.decision[variable.name] for variable in problem.decisions], dtype=float)
+    return Point(found.status, problem.sense * found.value, x)
+
+
+def plan_sweep(
+    model: Model,
+    problem: Problem,
+    divergence: Any,
+    perturbation: Any,
+    sizes: Any,
+    vary: str | None,
+    points: int,
+) -> Sweep:
+    """Check the arguments that `frontier` and `tune` share, and fill in their defaults."""
+    divergence, perturbation = applied_sets(model, divergence, perturbation)
+    if divergence is None and perturbation is None:
+        divergence = ChiSquare()
+    sets = {
+        "divergence": None if divergence is None else checked_divergence(divergence),
+        "perturbation": None if perturbation is None else checked_perturbation(perturbation),
+    }
+    vary = vary or ("divergence" if perturbation is None else "perturbation")
+    if sets.get(vary) is None:
+        raise OptionError(
+            f"vary is {vary!r}. It must be 'divergence' or 'perturbation', with that set given."
+        )
+    if sizes is None:
+        sizes = _default_sizes(sets[vary], problem, points)
+    listed = list(sizes) if np.iterable(sizes) and not isinstance(sizes, str) else [sizes]
+    checked = {number_within(size, "Each of sizes", 0, math.inf) for size in listed}
+    if not checked:
+        raise OptionError("sizes is empty. Give at least one, or leave it out.")
+    # From the least robust to the most.
+    ordered = sorted(checked, reverse=isinstance(sets[vary], CVaR))
+    sweep = Sweep(divergence, perturbation, vary, ordered)
+    sweep.sets_at(max(ordered))  # refuses a size that the set cannot have
+    return sweep
+
+
+def _default_sizes(varied: Any, problem: Problem, points: int) -> Floats:
+    """From no robustness to about twice the given size, or over all that is usually useful."""
+    if isinstance(varied, CVaR):
+        return np.geomspace(1, max(varied.tail / 2, 0.5 / problem.size), points)
+    if isinstance(varied, Perturbation):
+        if not varied.size:
+            raise OptionError(
+                f"{varied!r} has no size to range around. Give it one, or pass sizes=[...]."
+            )
+        return np.linspace(0, 2 * varied.size, points)
+    if not varied.smooth:
+        return np.linspace(0, min(2 * varied.radius or 0.5, 1), points)
+    if varied.has_size and 0 < (radius := varied.sized(problem.sample_size).radius) < math.inf:
+        return radius * np.linspace(0, 2, points) ** 2  # the value rises like the square root
+    unit = varied.with_rho(1).sized(1).radius
+    least = 0.25 / max(problem.sample_size or problem.size, 25)
+    return np.concatenate([[0.0], unit * np.geomspace(least, 1, points - 1)])

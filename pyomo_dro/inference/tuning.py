@@ -1,0 +1,187 @@
+"""Choosing a set's size by cross-validation."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from pyomo_dro.arrays import Floats
+from pyomo_dro.display import Result, text_of
+from pyomo_dro.errors import DataError, InfeasibleError, OptionError, UnboundedError
+from pyomo_dro.inference.calibration import Calibration, calibrate, whole_number
+from pyomo_dro.inference.crossfit import HeldOut, fold_masses, pooled, training
+from pyomo_dro.inference.fitting import Fitter
+from pyomo_dro.inference.frontier import unsolvable
+from pyomo_dro.inference.parallel import run_jobs
+from pyomo_dro.inference.scoring import Scorer, summarise
+from pyomo_dro.inference.sweep import Sweep, plan_sweep
+from pyomo_dro.scenarios.describe import describe
+from pyomo_dro.scenarios.problem import Model, Problem
+from pyomo_dro.sets.ball import Divergence, number_within
+
+POINTS = 10
+
+
+@dataclass(repr=False)
+class Tuning(Result):
+    """Pass `divergence` and `perturbation` to `dro.solve`."""
+
+    varied: str  # as in "KL radius"
+    size: float
+    divergence: Divergence | None
+    perturbation: Any
+    score: float  # of the chosen size, on held-out samples, in the objective's own sense
+    criterion: str
+    tail: float
+    folds: int
+    block_length: int
+    table: pd.DataFrame  # by size; standard_error is that of the difference from the best
+
+    def title(self) -> str:
+        return f"{self.varied} by {self.folds}-fold cross-validation"
+
+    def facts(self) -> list[tuple[str, object]]:
+        score = "mean" if self.criterion == "mean" else f"mean of the worst {100 * self.tail:g}%"
+        return [
+            ("best size", self.size),
+            (f"held-out {score}", self.score),
+            ("block length", self.block_length if self.block_length > 1 else None),
+            ("Held-out scores", self.table),
+        ]
+
+    def notes(self) -> list[str]:
+        first, notes = self.table.iloc[0], []
+        least = text_of(self.table.index[0])
+        if self.size == self.table.index[0]:
+            notes.append(f"More robustness than size {least} did not pay on these samples.")
+        elif first["infeasible"] > self.table["infeasible"].min():
+            notes.append(
+                f"Size {least} more often left a held-out sample with no feasible recourse."
+            )
+        else:
+            gain, error = abs(first["score"] - self.score), first["standard_error"]
+            doubt = "" if gain > 2 * error else ", so that may be chance"
+            notes.append(
+                f"It beats size {least} by {text_of(gain)}, with a standard error of "
+                f"{text_of(error)}{doubt}."
+            )
+        if len(self.table) > 1 and self.size == self.table.index[-1]:
+            notes.append("The most robust size tried is the best: try further with sizes=.")
+        return notes
+
+    def to_frame(self) -> pd.DataFrame:
+        return self.table.copy()
+
+
+def tune(
+    model: Model,
+    divergence: Divergence | None = None,
+    perturbation: Any = None,
+    *,
+    sizes: Any = None,
+    vary: str | None = None,
+    folds: int = 5,
+    criterion: str = "mean",
+    tail: float = 0.05,
+    block_length: int | None = None,
+    seed: int = 0,
+    solver: Any = None,
+    tol: float = 1e-6,
+    n_jobs: int | None = None,
+    client: Any = None,
+    progress: bool | None = None,
+) -> Tuning:
+    """The size whose decisions do best on held-out samples. The sets are as in `frontier`.
+
+    `criterion` is "mean", or "cvar" for the mean of the worst `tail`. Feasibility comes first:
+    only the sizes that are least often infeasible compete. Dependent samples are held out in
+    blocks. The folds run on `n_jobs` processes, or on a Dask `client`.
+    """
+    if criterion not in ("mean", "cvar"):
+        raise OptionError(f"criterion must be 'mean' or 'cvar', not {criterion!r}.")
+    tail = number_within(tail, "tail", 1e-9, 1)
+    problem = describe(model)
+    sweep = plan_sweep(model, problem, divergence, perturbation, sizes, vary, POINTS)
+    calibration = _calibration(problem, block_length, solver)
+    rng = np.random.default_rng(whole_number(seed, "seed", 0))
+    masses = fold_masses(problem.probabilities, calibration, whole_number(folds, "folds", 2), rng)
+    if len(masses) < 2:
+        raise DataError("Cross-validation needs at least two samples.")
+    jobs = [(training(masses, k), masses[k]) for k in range(len(masses))]
+    work = partial(_run_fold, model, sweep, solver, tol)
+    found = run_jobs(work, jobs, n_jobs, client, "tune", progress)
+
+    losses = np.full((len(sweep.sizes), *masses.shape), math.inf)
+    for k, (held_out, _) in enumerate(found):
+        losses[:, k, masses[k] > 0] = held_out
+    if not any(set(statuses) - {"infeasible", "unbounded"} for _, statuses in found):
+        raise unsolvable(found[0][1][0])
+    table, best = _compare([pooled(each, masses) for each in losses], criterion, tail, calibration)
+    table[["score", "mean", "cvar"]] *= problem.sense
+    table.index = pd.Index(sweep.sizes, name="size")
+    size, score = sweep.sizes[best], float(table["score"].iloc[best])
+    sets, blocks = sweep.sets_at(size), calibration.block_length
+    return Tuning(sweep.name, size, *sets, score, criterion, tail, len(masses), blocks, table)
+
+
+def _calibration(problem: Problem, block_length: Any, solver: Any) -> Calibration:
+    series = []
+    if block_length is None:
+        try:
+            series.append(Fitter(problem, solver, 1e-4).average.losses)
+        except (InfeasibleError, UnboundedError):  # a robust size may still have a decision
+            series.extend(part.data.sum(axis=1) for part in problem.templates[:1] if part.columns)
+    calibration = calibrate(problem, block_length, *(s for s in series if len(s) == problem.size))
+    return calibration if problem.sample_size else replace(calibration, size=problem.size)
+
+
+def _run_fold(
+    model: Model, sweep: Sweep, solver: Any, tol: float, job: tuple[Floats, Floats]
+) -> tuple[Floats, list[str]]:
+    """For each size, the held-out losses and the status of the solve."""
+    problem, (weights, held) = describe(model), job
+    train = _part(problem, weights, keep=problem.probabilities == 0)
+    test = Scorer(_part(problem, held), solver)
+    losses = np.full((len(sweep.sizes), test.problem.size), math.inf)
+    statuses = []
+    for k, point in enumerate(sweep.solve(train, solver, tol)):
+        statuses.append(point.status)
+        if point.x is not None:
+            losses[k] = test.score(point.x).losses
+    return losses, statuses
+
+
+def _part(problem: Problem, weights: Floats, keep: Any = False) -> Problem:
+    positions = np.flatnonzero((weights > 0) | keep)
+    return replace(problem.subset(positions), probabilities=weights[positions] / weights.sum())
+
+
+def _compare(
+    results: list[HeldOut], criterion: str, tail: float, calibration: Calibration
+) -> tuple[pd.DataFrame, int]:
+    table = pd.DataFrame([summarise(*result, tail) for result in results]).drop(columns="std")
+    table.insert(0, "score", table[criterion])
+    scores = table["score"].where(table["infeasible"] <= table["infeasible"].min() + 1e-12)
+    # Within rounding of the best, the least robust size wins.
+    best = int((scores <= scores.min() + 1e-9 * abs(scores.min())).argmax())
+
+    def influence(losses: Floats, weights: Floats) -> Floats:
+        if criterion == "mean":
+            return losses
+        threshold = np.quantile(losses, 1 - tail, method="inverted_cdf", weights=weights)
+        return np.maximum(losses - threshold, 0) / tail
+
+    errors = np.full(len(results), math.nan)
+    for k, (losses, weights) in enumerate(results):
+        both = np.isfinite(losses) & np.isfinite(results[best].losses)
+        if both.sum() > calibration.block_length:
+            shares = weights[both] / weights[both].sum()
+            excess = influence(losses[both], shares) - influence(results[best].losses[both], shares)
+            errors[k] = calibration.standard_error(excess, shares)
+    table.insert(1, "standard_error", errors)
+    return table, best
