@@ -50,7 +50,7 @@ class Result(ABC):
         for name, table in tables:
             lines += ["", name, textwrap.indent(text_table(table, rows), "  ")]
         if notes := self.notes():
-            lines += ["", *(textwrap.fill(note, WIDTH, break_on_hyphens=False) for note in notes)]
+            lines += ["", *map(paragraph, notes)]
         return "\n".join(lines)
 
     def to_html(self, rows: int | None = ROWS) -> str:
@@ -85,6 +85,10 @@ class Result(ABC):
 
     def __repr__(self) -> str:
         return self.summary()
+
+
+def paragraph(text: str) -> str:
+    return textwrap.fill(_printable(" ".join(text.split())), WIDTH, break_on_hyphens=False)
 
 
 def text_of(value: object) -> str:
