@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 
 import pandas as pd
 from pyomo.common.modeling import unique_component_name
+from pyomo.common.numeric_types import native_types
 from pyomo.core import base, quicksum
 from pyomo.core.base.block import BlockData
 
@@ -156,7 +157,9 @@ def _add_shared(model: Model, place: Place, copies: list[Variable]) -> Variable:
     # What only some scenarios ask for stays with their copies.
     if all(copy.domain is first.domain for copy in copies):
         entry.domain = first.domain
-    if all(copy.bounds == first.bounds for copy in copies):
-        entry.bounds = first.bounds
+    bounds = first.lower, first.upper
+    holds_no_param = all(bound.__class__ in native_types for bound in bounds)
+    if holds_no_param and all(copy.bounds == bounds for copy in copies):
+        entry.bounds = bounds
     entry.set_value(first.value, skip_validation=True)
     return entry

@@ -95,7 +95,7 @@ def _twin(variable: Variable, copy: Variable | None, old: Model, new: Model) -> 
         twin = Var()
         new.add_component(unique_component_name(new, variable.name), twin)
     twin.domain = variable.domain
-    if copy is None or variable.bounds != copy.bounds:  # otherwise they are the builder's
+    if copy is None or variable.bounds != copy.bounds:  # else they are the builder's
         twin.bounds = variable.bounds
     twin.set_value(variable.value, skip_validation=True)
     twin.fixed = variable.fixed

@@ -51,7 +51,8 @@ class AffineForm:
         self.intercepts[np.abs(self.intercepts) <= _NOISE * self._scale] = 0.0
         # All columns at once, and off the grid: this shows products, curves and rounding.
         shares = np.random.default_rng(0).uniform(0.2, 0.8, len(names))
-        self.require(self.origin + shares * steps)
+        self.probe = self.origin + shares * steps
+        self.require(self.probe)
 
     def _shift(self, column: int, values: Floats) -> tuple[float, Form]:
         """A step that the builder accepts: it may check its data, as a Param's domain does."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections import defaultdict
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -77,32 +76,37 @@ class _Recovery:
     def run(self) -> Problem:
         problem = self.problem
         forms = {int(t.members[0]): self._form_of_template(t) for t in problem.templates}
-        alike = defaultdict(list)
-        for position, own in enumerate(self.items):
-            held = own.keys() - set(self.paths)
-            alike[frozenset((path, repr(own[path])) for path in held)].append(position)
         self._read_domains()
         names = [column_name(path) for path in self.paths]
         templates = []
-        for pending in alike.values():
-            while pending:
-                first = pending[0]
-                fit = AffineForm(partial(self._form_at, first), self.data, first, names)
-                faults = {k: fit.mismatch(forms[k], self.data[k]) for k in pending}
-                if faults[first] is not None:
-                    raise UnsupportedError(
-                        f"{subject_of(faults[first])} of scenario {self.labels[first]!r} is not "
-                        "what the builder gives now. Make every change in the builder, and let it "
-                        "depend on its row alone."
-                    )
-                members = [k for k in pending if faults[k] is None]
-                pending = [k for k in pending if faults[k] is not None]
-                # The rest may differ through their labels, but not through the data that moves.
-                for other in pending[:1]:
-                    fit.require(self.data[other])
-                templates.append(self._template(fit, members))
+        pending = list(forms)
+        while pending:
+            first = pending[0]
+            fit = AffineForm(partial(self._form_at, first), self.data, first, names)
+            if (fault := fit.mismatch(forms[first], self.data[first])) is not None:
+                raise UnsupportedError(
+                    f"{subject_of(fault)} of scenario {self.labels[first]!r} is not what the "
+                    "builder gives now. Make every change in the builder, and let it depend on "
+                    "its row alone."
+                )
+            fits = {k: k == first or self._fits(fit, k, forms[k]) for k in pending}
+            templates.append(self._template(fit, [k for k in pending if fits[k]]))
+            pending = [k for k in pending if not fits[k]]
+            # The rest may differ through their labels or other columns, not through what moves.
+            if pending:
+                fit.require(self.data[pending[0]])
         rows = problem.rows + self.first_stage_rows
         return replace(problem, templates=templates, rows=rows, written_out=False)
+
+    def _fits(self, fit: AffineForm, position: int, form: Form) -> bool:
+        """A match at its own data is not enough: a price of 0 hides what it multiplies."""
+        if fit.mismatch(form, self.data[position]) is not None:
+            return False
+        try:
+            shifted = self._form_at(position, fit.probe)
+        except Exception:
+            return False  # it gets a fit of its own, with shifts that it accepts
+        return fit.mismatch(shifted, fit.probe) is None
 
     def _form_at(self, position: int, point: Floats) -> Form:
         label = self.labels[position]
@@ -127,7 +131,7 @@ class _Recovery:
         block = self.model.scenario[self.labels[0]]
         blocks = [self.model.scenario[label] for label in self.labels]
         for param in block.component_objects(Param):
-            if param.domain.bounds() == (None, None):
+            if not any(map(is_number, param.domain.bounds())):
                 continue
             twins = [
                 other.find_component(param.getname(True, relative_to=block)) for other in blocks
@@ -138,7 +142,9 @@ class _Recovery:
             for index in tables[0]:
                 values = np.array([table.get(index, np.nan) for table in tables])
                 for column in np.flatnonzero((values[:, None] == self.data).all(axis=0)):
-                    self.domains[column] = param.domain
+                    # One number alone may be equal by chance.
+                    if np.ptp(values) or param.local_name == component_name(self.paths[column]):
+                        self.domains[column] = param.domain
 
     def _template(self, fit: AffineForm, members: list[int]) -> Template:
         columns = []
