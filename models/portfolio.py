@@ -38,7 +38,26 @@ def build(data=None):
     return m
 
 
+def markowitz(data, rho):
+    """The best value of mean - sqrt(rho * variance / n) over the same portfolios."""
+    from scipy.optimize import LinearConstraint, minimize
+
+    mean, spread = data.mean().to_numpy(), rho / len(data) * data.cov(ddof=0).to_numpy()
+    start, invested = np.full(len(mean), 1 / len(mean)), LinearConstraint(np.ones(len(mean)), 1, 1)
+    return -minimize(
+        lambda x: np.sqrt(x @ spread @ x) - mean @ x,
+        start,
+        bounds=[(0, 1)] * len(mean),
+        constraints=invested,
+        tol=1e-12,
+    ).fun
+
+
 if __name__ == "__main__":
-    model = build()
-    print(dro.solve(model, divergence=dro.ChiSquare()))
+    model, rho = build(), 2.7
+    solution = dro.solve(model, divergence=dro.ChiSquare(rho=rho))
+    print(solution)
+    # A chi-square ball charges for variance, so the two agree while no weight falls to zero.
+    print(f"Markowitz at this decision: {solution.nominal + solution.variance_penalty:.6g}")
+    print(f"Markowitz at its optimum:   {markowitz(synthetic(), rho):.6g}")
     print(dro.confidence_interval(model))
