@@ -5,7 +5,7 @@ Every `pyomo` command imports this file, so the code that does the work loads on
 
 from __future__ import annotations
 
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 from pyomo.common.collections import Bunch
 from pyomo.common.config import ConfigDict, ConfigValue
@@ -109,6 +109,7 @@ class IpoptSolver(_Solver):
     """Ipopt, wherever it is installed. It refuses integer variables."""
 
     name = "dro.ipopt"
+    config_block = OptSolver.config_block  # the options of the `pyomo solve` command
 
     def __init__(self, executable: str | None = None, **keywords: Any) -> None:
         super().__init__(**keywords)
@@ -148,6 +149,13 @@ class RobustSolver(_Solver):
 
     name = "dro"
     solution: Any = None
+
+    def config_block(self, init: bool = False) -> NoReturn:
+        # That command would report the model's own objective, which is not the robust value.
+        raise OptionError(
+            "'pyomo solve' cannot report a robust value from the solver 'dro'. Run 'pyomo-dro "
+            "solve', or pass --transform dro.divergence --solver dro.ipopt."
+        )
 
     def solve(
         self,

@@ -59,7 +59,7 @@ def _extreme(
     used = q[q > 0]
     if sample_size is not None:
         sample_size = number_within(sample_size, "sample_size", 1, math.inf)
-    elif np.ptp(used) <= 1e-9 * used[0]:
+    elif np.ptp(used) <= 1e-6 * used.max():
         sample_size = len(used)
     found = divergence.sized(sample_size).worst(sign * losses, q)
     weights = found.weights if labels is None else pd.Series(found.weights, labels, name="weight")

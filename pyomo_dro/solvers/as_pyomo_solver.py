@@ -6,12 +6,10 @@ import inspect
 import time
 from typing import Any
 
-from pyomo.core import Var
+from pyomo.core import Objective, Var
 from pyomo.opt import TerminationCondition
 
 from pyomo_dro.errors import InfeasibleError, TimeLimitError, UnboundedError
-from pyomo_dro.scenarios.contents import read_contents
-from pyomo_dro.scenarios.declaration import record_of
 from pyomo_dro.scenarios.problem import Model
 from pyomo_dro.solvers.results import attach_solution, new_results, unsolved
 from pyomo_dro.solvers.solution import Solution
@@ -33,7 +31,7 @@ _CONDITIONS = {
 def solve_to_results(
     model: Model, options: dict[str, Any], load_solutions: bool
 ) -> tuple[Any, Solution | None]:
-    contents, started = read_contents(model, record_of(model)), time.monotonic()
+    started = time.monotonic()
     before = [] if load_solutions else [(v, v.value) for v in model.component_data_objects(Var)]
     try:
         solution = solve(model, **options)
@@ -43,17 +41,12 @@ def solve_to_results(
     condition = _CONDITIONS.get(solution.status, TerminationCondition.feasible)
     results = new_results("dro", condition, f"{solution.status}, with a gap of {solution.gap:.2g}")
     results.solver.time = time.monotonic() - started
-    results.problem.sense = contents.objective.sense
-    bounds = (solution.bound, solution.value)[:: contents.sense]
+    results.problem.sense = next(model.component_data_objects(Objective, active=True)).sense
+    bounds = sorted([solution.bound, solution.value])
     results.problem.lower_bound, results.problem.upper_bound = bounds
 
-    decisions = [model.find_component(name) for name in dict(solution.decision)]
-    changed = [variable for variable, value in before if variable.value != value]
-    reported = {id(v): (v, v.value) for v in decisions + changed if v is not None}
-    attach_solution(results, reported.values(), objectives=[(contents.objective, solution.value)])
-    results.solution(0).gap = solution.gap
-    if load_solutions:
-        model.solutions.load_from(results, select=None)  # the values are in place already
-    for variable, value in before:
-        variable.set_value(value, skip_validation=True)
+    if not load_solutions:
+        attach_solution(results, [(v, v.value) for v, _ in before if v.value is not None])
+        for variable, value in before:
+            variable.set_value(value, skip_validation=True)
     return results, solution

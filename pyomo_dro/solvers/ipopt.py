@@ -15,6 +15,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 from pyomo.common import Executable
 from pyomo.common.errors import InfeasibleConstraintException, PyomoException
 from pyomo.core import SOSConstraint
@@ -212,6 +213,8 @@ def _run_casadi(path: Path, options: dict[str, Any], tee: bool, written: Any) ->
     objective, rows = program(x)
     quiet = {} if tee else {"print_level": 0, "sb": "yes"}
     settings = {"print_time": False, "show_eval_warnings": False, "calc_lam_p": False}
+    if long_rows_apart := _jacobian_with_long_rows(casadi, x, rows):
+        settings["jac_g"] = long_rows_apart
     try:
         solver = casadi.nlpsol(
             "ipopt",
@@ -232,3 +235,18 @@ def _run_casadi(path: Path, options: dict[str, Any], tee: bool, written: Any) ->
         found["x"].nonzeros(),
         (-sense * found["lam_g"]).nonzeros(),
     )
+
+
+def _jacobian_with_long_rows(casadi: Any, x: Any, rows: Any) -> Any:
+    """None if no row is long.
+
+    CasADi takes a sweep for each entry of the longest row or of the longest column, whichever is
+    fewer. An expectation beside a first stage has both, so the long rows are done on their own.
+    """
+    lengths = np.diff(casadi.jacobian_sparsity(rows, x).T.colind())
+    long, short = np.flatnonzero(lengths > 200), np.flatnonzero(lengths <= 200)
+    if not (len(long) and len(short)):
+        return None
+    parts = casadi.vertcat(*(casadi.jacobian(rows[part.tolist()], x) for part in (short, long)))
+    jacobian = parts[np.argsort(np.concatenate([short, long])).tolist(), :]
+    return casadi.Function("nlp_jac_g", [x, casadi.SX.sym("p", 0)], [rows, jacobian])

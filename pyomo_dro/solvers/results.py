@@ -32,7 +32,6 @@ def attach_solution(
     results: Any,
     values: Iterable[tuple[Any, float]],
     duals: Iterable[tuple[Any, float]] = (),
-    objectives: Iterable[tuple[Any, float]] = (),
 ) -> None:
     """Keep (component, number) pairs in `results`, for `model.solutions.load_from`."""
     solution, symbols = results.solution.add(), SymbolMap()
@@ -42,7 +41,6 @@ def attach_solution(
     for letter, pairs, entries, field in (
         ("v", values, solution.variable, "Value"),
         ("c", duals, solution.constraint, "Dual"),
-        ("o", objectives, solution.objective, "Value"),
     ):
         for position, (component, number) in enumerate(pairs):
             symbols.addSymbol(component, f"{letter}{position}")

@@ -53,12 +53,16 @@ def _representatives(q: Floats) -> Ints:
 
 def _rough_solution(sample: Problem) -> tuple[dict[int, Floats], list[Floats] | None]:
     """First-stage values by id, and the recourse; nothing if the solve fails."""
+    effort = Effort(tol=0.02, deadline=time.monotonic() + _SECONDS)
     try:
         optimizer = optimizer_for(sample)
-        effort = Effort(tol=0.02, deadline=time.monotonic() + _SECONDS)
         optimum = optimizer.minimise(None, sample.probabilities, effort)
+        if optimum.status == "interrupted":
+            raise KeyboardInterrupt
         recourse = optimizer.recourse(optimum)
-    except DROError:
+    except DROError as error:
+        if isinstance(error.__context__, KeyboardInterrupt):
+            raise KeyboardInterrupt from None
         # The robust problem may be solvable all the same: its average can be unbounded, or need
         # a solver that only the user has.
         return {}, None

@@ -154,7 +154,7 @@ class _Writer:
         has_units = any(unit is not None for unit in units)
         variable_places: list[tuple[Any, tuple[Any, ...]]] = []
         row_places: dict[int, tuple[Any, tuple[Any, ...]]] = {}
-        recourse = []
+        recourse: list[list[Variable]] = []
         for scenario, data in zip(template.members.tolist(), template.data.tolist(), strict=True):
             self.named.clear()
             if has_units:
