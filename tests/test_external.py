@@ -179,6 +179,39 @@ def test_nonconvex_model_is_only_locally_optimal(divergence, sense):
     assert found.value == pytest.approx(nearby, rel=1e-6)
 
 
+@pytest.mark.parametrize(
+    ("loss", "status"),
+    [
+        (lambda x, d, sqrt: sqrt(x**2) + (x - d) ** 2, "optimal"),  # no derivative at zero
+        (lambda x, d, sqrt: (x**2 - d) ** 2, "locally_optimal"),  # a maximum at zero
+    ],
+)
+def test_zero_is_a_bad_start(loss, status):
+    m = pyo.ConcreteModel()
+    m.d = pyo.Param(mutable=True, initialize=1.0)
+    m.x = pyo.Var()
+    m.objective = pyo.Objective(expr=loss(m.x, m.d, pyo.sqrt))
+    dro.declare_samples(m, samples={"d": DEMAND}, first_stage=[m.x])
+    found = run(m)
+    truth = least(lambda x: loss(x, DEMAND, np.sqrt), None)
+    assert (found.status, found.value) == (status, pytest.approx(truth, rel=1e-6))
+
+
+@SENSES
+def test_nominal_row_that_ties_scenarios(sense):
+    m = pyo.ConcreteModel()
+    m.S = pyo.RangeSet(0, 1)
+    m.y = pyo.Var(m.S)
+    m.loss = pyo.Expression(m.S, rule=lambda m, s: sense * (1 + s) * m.y[s] ** 2)
+    m.total = pyo.Constraint(expr=m.y[0] + m.y[1] >= 3)
+    m.objective = pyo.Objective(expr=(m.loss[0] + m.loss[1]) / 2, sense=sense)
+    dro.declare_scenarios(m, outcome=m.loss, nominal=[m.total])
+    ball = dro.KL(radius=0.1)
+    truth = least(lambda y: np.array([y**2, 2 * (3 - y) ** 2]), ball)
+    for solver in (None, "highs"):
+        assert run(m, ball, solver).value == pytest.approx(truth, rel=2e-6)
+
+
 @SENSES
 def test_transformed_disjunction(sense):
     m = pyo.ConcreteModel()

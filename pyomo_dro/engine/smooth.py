@@ -102,6 +102,8 @@ class Composite(Node):
         parts = [
             p * child.slopes() for p, child in zip(self.partials(), self.children, strict=True)
         ]
+        if len(parts) == 1:
+            return parts[0]
         total = np.zeros((len(self.columns), max(part.shape[1] for part in parts)))
         for places, part in zip(self._places, parts, strict=True):
             total[places] += part

@@ -55,6 +55,8 @@ class ExternalOptimizer:
             self.proof = "convex"
         elif convex or self.driver.is_global:
             self.proof = "reported"
+        else:  # by symmetry zero is often a saddle point, where a local solver would stay
+            copy.nudge(copy.free & ~copy.integer & (copy.point() == 0), 0.01)
 
     def minimise(
         self,

@@ -55,6 +55,8 @@ class Copy:
             row for row in self.model.component_data_objects(pyo.Constraint) if id(row) not in own
         ]
         self.first_rows, self.nominal = self._split(shared)
+        tied = {id(variable) for row in self.nominal for variable in identify_variables(row.expr)}
+        self.tied = np.array([id(variable) in tied for variable in self.variables], dtype=bool)
         # Rows that a fixed decision settles, and rows that the recourse must meet.
         self.checks, self.rows = zip(*map(self._split, written.scenario_rows), strict=True)
         self.has_recourse = np.array(
@@ -85,13 +87,9 @@ class Copy:
 
     def _typical_slope(self) -> float:
         """How much a loss changes when every variable moves by about 1."""
-        start = self.point()
-        steps = np.random.default_rng(0).uniform(0.25, 1.0, (2, len(start))) * self.free
-        way = np.where(self.upper - start >= start - self.lower, 1.0, -1.0)
-        room = np.minimum(self.upper - self.lower, 2.0) / 2
-        losses = []
-        for move in np.cumsum(steps, axis=0) / 2:
-            self.move_to(start + way * room * move)
+        start, losses = self.point(), []
+        for seed in range(2):
+            self.nudge(self.free, 0.5, seed)
             losses.append(self.evaluation().losses)
         self.move_to(start)
         known = np.isfinite(losses).all(axis=0)
@@ -110,6 +108,14 @@ class Copy:
     def move_to(self, point: Floats) -> None:
         for variable, number in zip(self.variables, point.tolist(), strict=True):
             variable.set_value(number, skip_validation=True)
+
+    def nudge(self, which: Bools, step: float, seed: int = 0) -> None:
+        """Move these variables by unequal amounts of up to `step`, away from their bounds."""
+        point = self.point()
+        way = np.where(self.upper - point >= point - self.lower, 1.0, -1.0)
+        room = np.clip((self.upper - self.lower) / 2, 0.0, 1.0)
+        shares = np.random.default_rng(seed).uniform(0.25, 1.0, len(point))
+        self.move_to(point + step * which * way * room * shares)
 
     def tidied(self, point: Floats) -> Floats:
         point = np.clip(point, self.lower, self.upper)
@@ -160,6 +166,11 @@ class Copy:
         # Each inequality adds its complementarity to an interior-point solver's error.
         slack = 0.01 * effort.tol * max(self.size / unit, 1.0) / self.inequalities
         answer = driver.run(self.model, effort, slack)
+        if answer.ending == "failed" and driver.family == "ipopt":
+            # A norm or a logarithm has no derivative at the usual start, zero.
+            self.move_to(before)
+            self.nudge(np.array([not variable.fixed for variable in self.variables]), 1.0)
+            answer = driver.run(self.model, effort, slack)
         if answer.loaded and (answer.ending == "solved" or self._usable()):
             found = self.point()
             found = np.where(np.isnan(found), before, found)

@@ -51,17 +51,14 @@ class Recourse:
         scenarios = np.flatnonzero(which & copy.has_recourse)
         if not len(scenarios):
             return before
-        tied = copy.nominal if which.all() else []
-        rows = [*tied, *(row for i in scenarios for row in copy.rows[i])]
-        with copy.fixed(copy.owners < 0), copy.workspace(rows) as work:
+        rows = [row for i in scenarios for row in copy.rows[i]]
+        with copy.fixed((copy.owners < 0) | copy.tied), copy.workspace(rows) as work:
             for i in scenarios.tolist():
                 self._keep_terms(work.rows, i)
-                if tied and copy.holds_recourse(copy.outcomes[i]):
-                    work.rows.add(copy.outcomes[i] <= copy.outcomes[i]())
-            copy.solve(self.driver, self._total(scenarios, None), effort)
+            if not all(variable.fixed for variable in copy.variables):
+                copy.solve(self.driver, self._total(scenarios, None), effort)
         worse = copy.evaluation().losses > before.losses
-        if not tied:
-            copy.move_to(np.where((copy.owners >= 0) & worse[copy.owners], point, copy.point()))
+        copy.move_to(np.where((copy.owners >= 0) & worse[copy.owners], point, copy.point()))
         return copy.evaluation()
 
     def _keep_terms(self, rows: Expression, scenario: int) -> None:
