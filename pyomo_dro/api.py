@@ -19,6 +19,16 @@ from pyomo_dro.inference.interval import ConfidenceInterval, confidence_interval
 from pyomo_dro.inference.profile import Profile, profile
 from pyomo_dro.inference.several_optima import simulated_rho
 from pyomo_dro.inference.tuning import Tuning, tune
+from pyomo_dro.reports.output import save
+from pyomo_dro.reports.page import report
+from pyomo_dro.reports.plots import (
+    plot_coverage,
+    plot_frontier,
+    plot_moves,
+    plot_outcomes,
+    plot_profile,
+    plot_weights,
+)
 from pyomo_dro.scenarios.builder.recipe import from_builder
 from pyomo_dro.scenarios.declare import declare_expectation, declare_samples, declare_scenarios
 from pyomo_dro.scenarios.files import read_samples
@@ -78,9 +88,17 @@ __all__ = [
     "from_mpisppy",
     "frontier",
     "optimality_gap",
+    "plot_coverage",
+    "plot_frontier",
+    "plot_moves",
+    "plot_outcomes",
+    "plot_profile",
+    "plot_weights",
     "profile",
     "read_samples",
     "read_smps",
+    "report",
+    "save",
     "simulated_rho",
     "solve",
     "tune",

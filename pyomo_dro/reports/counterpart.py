@@ -1,0 +1,36 @@
+"""The robust counterpart as a file for any solver."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+from pyomo.core import Constraint, Objective, TransformationFactory
+
+from pyomo_dro.errors import UnsupportedError
+from pyomo_dro.reports.output import whole_file
+from pyomo_dro.scenarios.declaration import record_of
+from pyomo_dro.scenarios.problem import Model
+from pyomo_dro.sets.divergences import TotalVariation
+
+SUFFIXES = (".nl", ".lp", ".mps")
+
+
+def write_counterpart(model: Model, divergence: Any, perturbation: Any, target: Path) -> None:
+    """Transform the model in place, and write it. With no set, write the sample average."""
+    if divergence is None and perturbation is None and record_of(model).applied is None:
+        divergence = TotalVariation(0)
+    for kind, chosen in (("perturbation", perturbation), ("divergence", divergence)):
+        if chosen is not None:
+            TransformationFactory(f"dro.{kind}").apply_to(model, **{kind: chosen})
+    suffix = target.suffix.lower()
+    if suffix != ".nl":
+        for part in model.component_data_objects((Objective, Constraint), active=True):
+            body = part.expr if part.ctype is Objective else part.body
+            if body.polynomial_degree() not in (0, 1, 2):
+                raise UnsupportedError(
+                    f"'{part.name}' is nonlinear, which {suffix} cannot hold. Write a .nl file, or "
+                    "choose a set that keeps a model linear: total-variation, cvar or box."
+                )
+    with whole_file(target) as draft:
+        model.write(str(draft), format=suffix[1:], io_options={"symbolic_solver_labels": True})

@@ -1,0 +1,132 @@
+"""What the commands share: the model, its data and its sets, as the flags name them."""
+
+from __future__ import annotations
+
+import json
+import sys
+from argparse import Namespace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TextIO
+
+import pandas as pd
+
+from pyomo_dro.display import Result
+from pyomo_dro.errors import DataError, OptionError
+from pyomo_dro.reports.loading import Source
+from pyomo_dro.reports.output import TABLE_SUFFIXES, checked_target, json_text, save
+from pyomo_dro.reports.set_flags import NONE, sets_from, value_of
+from pyomo_dro.scenarios.declaration import record_of
+from pyomo_dro.scenarios.describe import describe
+from pyomo_dro.scenarios.files import read_samples
+from pyomo_dro.scenarios.problem import Model
+
+ROWS = 40  # a terminal has room for more than a notebook's summary
+READING = ("columns", "labels", "header", "decimal", "encoding", "sheet")
+KEYWORDS = {"tail": "worst", "n_jobs": "jobs"}  # the flag behind a keyword, where they differ
+
+
+class Job:
+    def __init__(self, options: Namespace, out: TextIO) -> None:
+        self.options, self.out = options, out
+        self.status = ""  # of the robust solve, if there is one
+
+    def given(self, *keywords: str) -> dict[str, Any]:
+        """The flags that were given, so that the library's defaults hold for the others."""
+        values = {name: getattr(self.options, KEYWORDS.get(name, name), None) for name in keywords}
+        return {name: value for name, value in values.items() if value is not None}
+
+    @cached_property
+    def source(self) -> Source:
+        keywords = {}
+        for option in self.options.option or []:
+            name, equals, text = option.partition("=")
+            if not equals:
+                raise OptionError(f"--option takes NAME=VALUE, not {option!r}.")
+            keywords[name.strip()] = value_of(text)
+        return Source(self.options.model, self.options.samples, self.options.seed, keywords)
+
+    @cached_property
+    def _data(self) -> pd.DataFrame | None:
+        if self.options.data is not None:
+            return self._read(self.options.data)
+        unused = self.given("train") if self.given("test") else self.given("train", *READING)
+        if unused:
+            raise OptionError(f"--{next(iter(unused))} applies to a data file. Add --data FILE.")
+        return None
+
+    def _read(self, path: str, **settings: Any) -> pd.DataFrame:
+        table = read_samples(path, **self.given(*READING) | settings)
+        labels = ", ".join(repr(name) for name in table.index.names if name)
+        self.tell(
+            f"Read {len(table):,} samples of {table.shape[1]:,} columns from {path}"
+            + (f", labelled by {labels}." if labels else ".")
+        )
+        return table
+
+    @cached_property
+    def model(self) -> Model:
+        data, train = self._data, self.options.train
+        if data is not None and train is not None:
+            if not 0 < train < len(data):
+                raise OptionError(
+                    f"--train must be from 1 to {len(data) - 1}: the data has {len(data)} rows."
+                )
+            data = data.iloc[:train]
+        return self.source.model(data)
+
+    @cached_property
+    def held_out(self) -> Any:
+        """The samples of --test, or the rows that --train leaves; otherwise None."""
+        data, train = self._data, self.options.train
+        self.model  # noqa: B018 (its faults come first)
+        if self.options.test is not None:
+            same = {} if data is None else {"columns": list(data.columns)}
+            return self.source.new_samples(self._read(self.options.test, **same))
+        return None if data is None or train is None else self.source.new_samples(data.iloc[train:])
+
+    def sets(self, default: str | None = None, size: float | None = None) -> tuple[Any, Any]:
+        """Unless the flags say otherwise, guard against the sampling error, if there is any."""
+        model = self.model  # its file may define divergences of its own
+        if default is None:
+            named = self.given("divergence", "perturbation") or record_of(model).applied
+            default = NONE if named or describe(model).sample_size is None else "kl"
+        return sets_from(self.options, default, size)
+
+    def decision(self) -> Any:
+        path = self.options.decision
+        try:
+            saved = json.loads(Path(path).read_bytes())
+        except (OSError, ValueError) as error:
+            reason = getattr(error, "strerror", None) or f"it is not JSON ({error})"
+            raise DataError(f"Cannot read {path}: {reason}.") from None
+        if not isinstance(saved, dict):
+            raise DataError(f"{path} holds no decision. Write one with 'solve --output FILE.json'.")
+        return saved["decision"] if isinstance(saved.get("decision"), dict) else saved
+
+    def target(self, suffixes: tuple[str, ...] = TABLE_SUFFIXES) -> Path:
+        """The file of --output, which must not be one of the inputs."""
+        target = checked_target(self.options.output, suffixes)
+        for flag, path in self.given("model", "data", "test", "decision").items():
+            if target.exists() and Path(path).exists() and target.samefile(path):
+                raise OptionError(f"--output {target} would replace the {flag} file. Rename it.")
+        return target
+
+    def show(self, result: Result, table: Any = None) -> None:
+        """Print the command's result, and write it, or `table` in its place, to --output."""
+        self.print(json_text(result) if self.options.json else result.summary(ROWS))
+        if self.options.output is not None:
+            target = self.target()
+            save(result if table is None or target.suffix.lower() == ".json" else table, target)
+            self.tell(f"Wrote {target}.")
+
+    def wrote(self, paths: list[Path], advice: str = "") -> None:
+        names = list(map(str, paths))
+        text = f"Wrote {' and '.join(names)}.{advice}"
+        self.print(json_text({"files": names}) if self.options.json else text)
+
+    def print(self, text: str) -> None:
+        print(text, file=self.out, flush=True)
+
+    def tell(self, text: str) -> None:
+        print(text, file=sys.stderr)
