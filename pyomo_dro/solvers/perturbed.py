@@ -1,0 +1,166 @@
+"""`solve` under a perturbation: one rewrite, solved like any other problem."""
+
+from __future__ import annotations
+
+import copy
+import math
+from dataclasses import replace
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from pyomo_dro.arrays import Floats
+from pyomo_dro.engine.optimizer import Effort, Optimizer, Optimum, relative_gap
+from pyomo_dro.errors import InfeasibleError, TimeLimitError, UnboundedError, UnsupportedError
+from pyomo_dro.scenarios.problem import Problem, Row
+from pyomo_dro.sets.ball import Divergence
+from pyomo_dro.sets.perturbations import Mixture, Perturbation, Shrunk
+from pyomo_dro.solvers import solution as solutions
+from pyomo_dro.solvers.perturbed_coupled import moved, shared_moves
+from pyomo_dro.solvers.perturbed_points import OptimizerFor, worst_weights
+from pyomo_dro.solvers.perturbed_search import Search
+from pyomo_dro.solvers.solution import Solution, solution_of
+from pyomo_dro.transforms.perturbation import Rewriter
+
+
+def solve_perturbed(
+    problem: Problem,
+    perturbation: Perturbation,
+    divergence: Divergence | None,
+    effort: Effort,
+    optimizer_for: OptimizerFor,
+    load: bool = True,
+) -> Solution:
+    """`divergence` is already sized. With `load`, the decision goes into the model."""
+    rewriter = Rewriter(problem, perturbation, divergence)
+    search, optimum = _minimise(rewriter, divergence, effort, optimizer_for)
+    x, exact = optimum.x[: len(problem.decisions)], search.counterpart.exact
+    moves = cache(partial(_worst_moves, search, optimum))
+    if not exact:
+        optimum = _with_true_bound(search, optimum, moves)
+    elif perturbation.couples_samples and moves() is not None:
+        # The counterpart's losses hold a price on the shared budget; report the samples' own.
+        losses = optimizer_for(moved(rewriter.problem, moves()[0])).evaluate(x).losses
+        optimum = replace(optimum, losses=losses)
+    optimum = replace(optimum, x=x)
+
+    optimizer, unmoved = _unmoved(problem, optimum, optimizer_for)
+    solution = solution_of(problem, optimum, divergence)
+    solution.nominal = problem.sense * unmoved.value + 0.0
+    solution.perturbation, solution.exact = rewriter.perturbation, exact
+    solution.worst_samples = lambda: _table(rewriter, moves())
+    if isinstance(shrunk := rewriter.perturbation, Shrunk):
+        solution.two_state_value = problem.sense * _two_state_value(search, shrunk, x)
+        solution.shrinkage_bound = shrunk.bound(rewriter.sites)
+    if load:
+        has_recourse = problem.written_out and math.isfinite(unmoved.value)
+        solutions.load(replace(problem, written_out=has_recourse), optimizer, unmoved)
+    return solution
+
+
+def _minimise(
+    rewriter: Rewriter, divergence: Divergence | None, effort: Effort, optimizer_for: OptimizerFor
+) -> tuple[Search, Optimum]:
+    counterpart = rewriter.write(polyhedral=True, on_demand=True)
+    search = Search(rewriter, counterpart, divergence, effort, optimizer_for)
+    try:
+        return search, search.minimise()
+    except InfeasibleError as error:
+        if counterpart.exact:
+            raise InfeasibleError(
+                f"No decision is feasible for every move of {rewriter.perturbation!r}. Use a "
+                f"smaller set, or limit the moves with the Params' domains or support=. {error}"
+            ) from None
+    if isinstance(rewriter.ambiguity, Mixture):
+        _optimistic(search).check_feasible()
+    raise UnsupportedError(
+        f"There is no safe counterpart, since {counterpart.doubts[0]}, and then no decision is "
+        "feasible. Use dro.Box or a smaller set, or add continuous slack to the row."
+    )
+
+
+def _optimistic(search: Search) -> Search:
+    counterpart = search.rewriter.write(polyhedral=True, on_demand=True, optimistic=True)
+    return replace(search, counterpart=counterpart, points=[], worst={})
+
+
+def _with_true_bound(search: Search, optimum: Optimum, moves: Any) -> Optimum:
+    """The counterpart's own bound says nothing about the true optimum, which may be lower."""
+    rewriter, effort, bound = search.rewriter, search.effort, -math.inf
+    if rewriter.has_optimistic_form:
+        bound = _optimistic(search).lower_bound(optimum)
+    if not isinstance(rewriter.ambiguity, Mixture):
+        problem = rewriter.problem if moves() is None else moved(rewriter.problem, moves()[0])
+        try:
+            found = search.optimizer_for(problem).minimise(
+                search.divergence, problem.probabilities, effort
+            )
+            bound = max(bound, found.bound)
+        except (UnboundedError, TimeLimitError):
+            pass
+    gap = relative_gap(optimum.value, bound, optimum.losses, optimum.weights)
+    status = "safe_bound" if optimum.status == "optimal" and gap > effort.tol else optimum.status
+    return replace(optimum, bound=min(bound, optimum.value), gap=gap, status=status)
+
+
+def _held_at(problem: Problem, x: Floats) -> Problem:
+    pairs = zip(problem.decisions, x.tolist(), strict=True)
+    rows = [Row(f"the decision {v.name}", v == value) for v, value in pairs if not v.fixed]
+    return replace(problem, rows=rows)
+
+
+def _unmoved(
+    problem: Problem, optimum: Optimum, optimizer_for: OptimizerFor
+) -> tuple[Optimizer, Optimum]:
+    """The decision on the samples as given."""
+    if problem.expectations:
+        optimizer = optimizer_for(_held_at(problem, optimum.x))
+        try:
+            found = optimizer.minimise(None, problem.probabilities, Effort(1e-8))
+        except InfeasibleError:
+            return optimizer, replace(optimum, value=math.inf)
+        return optimizer, replace(found, x=optimum.x)
+    optimizer = optimizer_for(problem)
+    losses = optimizer.evaluate(optimum.x).losses
+    value = worst_weights(losses, problem.probabilities, None).value
+    return optimizer, replace(optimum, value=value, losses=losses, weights=problem.probabilities)
+
+
+def _two_state_value(search: Search, shrunk: Shrunk, x: Floats) -> float:
+    """The decision's loss if each sample is right, or with probability alpha at its worst."""
+    rewriter = copy.copy(search.rewriter)
+    rewriter.problem = _held_at(rewriter.problem, x)
+    rewriter.aim_at(shrunk.two_state(rewriter.sites))
+    try:
+        return _minimise(rewriter, search.divergence, Effort(1e-8), search.optimizer_for)[1].value
+    except (InfeasibleError, UnsupportedError):
+        return math.inf
+
+
+def _worst_moves(search: Search, optimum: Optimum) -> list[Floats] | None:
+    """For each of the set's states, samples x columns. None if no moves attain the worst case."""
+    rewriter = search.rewriter
+    search = replace(search, effort=Effort())
+    ambiguity, shape = rewriter.ambiguity, rewriter.sites.data.shape
+    if not isinstance(ambiguity, Mixture):
+        found = shared_moves(search, optimum) if rewriter.layouts else np.zeros(shape)
+        return None if found is None else [found]
+    return [search.moves_in(state, optimum.x) for state in range(len(ambiguity.regions))]
+
+
+def _table(rewriter: Rewriter, moves: list[Floats] | None) -> pd.DataFrame | None:
+    """The moved samples, labelled like those that the user gave."""
+    if moves is None:
+        return None
+    sites = rewriter.sites
+    tables = [
+        pd.DataFrame(
+            np.clip(sites.data + each, sites.lower, sites.upper), sites.labels, sites.names
+        )
+        for each in moves
+    ]
+    return (
+        tables[0] if len(tables) == 1 else pd.concat(tables, keys=range(len(tables)), names=["set"])
+    )

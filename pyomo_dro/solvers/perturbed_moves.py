@@ -1,0 +1,267 @@
+"""Finds where each sample moves to hurt a given decision the most."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TypeAlias
+
+import numpy as np
+import pandas as pd
+
+from pyomo_dro.arrays import Floats
+from pyomo_dro.engine.optimizer import Effort
+from pyomo_dro.scenarios.problem import Problem
+from pyomo_dro.sets.perturbation_regions import FacetRegion, NormRegion, Region
+from pyomo_dro.solvers.perturbed_points import OptimizerFor, at_points
+from pyomo_dro.solvers.perturbed_vertex import dual_of, prove_worst_vertex
+from pyomo_dro.transforms.perturbation.forms import (
+    Atom,
+    Form,
+    Limit,
+    Symbol,
+    by_column,
+    disjoint_parts,
+    kinks,
+    moves_of,
+    piece_count,
+    pieces_of,
+    squeezed,
+    table_of,
+    total,
+)
+from pyomo_dro.transforms.perturbation.norms import FINE, Duals
+from pyomo_dro.transforms.perturbation.parts import Part, Piece, Plan, pinned_ends, trends_of
+from pyomo_dro.transforms.perturbation.recourse import MOST_TRIED, is_linear, listed_moves
+from pyomo_dro.transforms.perturbation.rewriter import MOST_VERTICES
+from pyomo_dro.transforms.perturbation.worst import is_piecewise_affine, slopes_of
+from pyomo_dro.transforms.perturbation.writing import FirstStage, NoBound, Sheet, Writer
+
+# From samples x points x columns to the losses there, samples x points.
+Probe: TypeAlias = Callable[[Floats], Floats]
+
+_MOST_SOLVED = 200_000  # samples times vertices, where each takes an LP
+_MOST_COMPUTED = 20_000_000  # and where each takes only arithmetic
+_CHUNK = 200_000
+_CLIMBS = 8
+
+
+@dataclass
+class Adversary:
+    """Moves are tables of samples x columns, in the order of a region's columns."""
+
+    problem: Problem
+    decision: dict[Symbol, float]
+    size: int  # of the batch
+    optimizer_for: OptimizerFor
+    effort: Effort
+
+    def against_plan(self, plan: Plan, known: dict[int, Floats]) -> Floats:
+        """`known` holds the moves of some parts already, by the id of their `whole`."""
+        region = plan.region
+        moves = np.zeros((self.size, len(region.columns)), order="F") + region.anchor()
+        for move, value in plan.pinned.items():
+            moves[:, region.position[move]] = value
+        for part in plan.parts:
+            found = known[id(part.whole)] if id(part.whole) in known else self.against(part)
+            moves[:, [region.position[move] for move in part.region.columns]] = found
+        return moves
+
+    def against(self, part: Part) -> Floats:
+        """The worst moves where the part's counterpart is exact, and otherwise bad ones."""
+        if part.doubt:
+            return self.searched(part, part.whole)[0]
+        rows = [*part.rows, *(row for row in part.limits if Piece(Form(), [row]).recourse)]
+        piece = Piece(part.cost, rows).at(self.decision)
+        if not piece.recourse:
+            return self._against_form(piece.cost, part.region)
+        region, apart = listed_moves(part) if part.adaptive else (part.region.restricted([]), True)
+        priced = any(factor is not None and moves for factor, moves in piece.cost.terms)
+        if priced and apart and is_linear(piece.at(dict.fromkeys(part.rest.moves, 0.0))):
+            corners = region.corners(MOST_VERTICES, part.trends) if part.adaptive else None
+            if corners is not None or not part.adaptive:
+                return self._against_costs(piece, part.region, region, corners)
+        return self.searched(part, Piece(part.cost, rows))[0]
+
+    def searched(self, part: Part, piece: Piece, convex: bool = False) -> tuple[Floats, bool]:
+        """Bad moves, and whether they are the worst of all the vertices."""
+        piece, region = piece.at(self.decision), part.region
+        probe = partial(self._losses, piece, region)
+        most = (_MOST_SOLVED if piece.recourse else _MOST_COMPUTED) // self.size
+        corners = region.corners(most if is_linear(piece) else MOST_TRIED, part.trends)
+        if corners is None:
+            return self._climbed(probe, region), False
+        if not convex:
+            return self._best(probe, [corners, self._climbed(probe, region)[:, None]])[0], True
+        return self._best(probe, [corners])[0], True
+
+    def proven(self, part: Part, moves: Floats) -> Floats:
+        """The worst vertices of a linear part, given bad ones."""
+        piece = part.rest.at(self.decision)
+        probe = partial(self._losses, piece, part.region)
+        return prove_worst_vertex(piece, part.region, part.trends, moves, probe, self.effort)
+
+    def _against_form(self, form: Form, region: Region) -> Floats:
+        form = form.split(moves_of)[0]
+        if form.is_affine_in_moves:
+            slopes = slopes_of(form)[1]
+            table = table_of([slopes.get(move, Form()).constant for move in region.columns])
+            return region.argmax(table)
+        if region.is_box:
+            pinned = pinned_ends(trends_of(Piece(form, []), region), region)
+            parts = disjoint_parts(form.at(pinned))
+            if pinned or len(parts) > 1:
+                found = by_column(region.columns, region.anchor()) | pinned
+                for part in parts:
+                    own = region.restricted(part.moves)
+                    found |= by_column(own.columns, self._against_form(part, own))
+                return table_of(list(found.values()))
+        probe = partial(self._losses, Piece(form, []), region)
+        return self._best(probe, self._candidates(form, region, probe))[0]
+
+    def _candidates(self, form: Form, region: Region, probe: Probe) -> Iterator[Floats]:
+        (atom, moves), *others = form.terms
+        if kinks(form) and piece_count(form) <= MOST_VERTICES:
+            yield from (self._against_form(piece, region)[:, None] for piece in pieces_of(form))
+            return
+        if isinstance(atom, Atom) and not (others or moves):
+            for arg in (arg for arg in atom.args if arg.moves):
+                ends = [self._against_form(side, region) for side in (arg, -arg)]
+                high, low = (arg.value(by_column(region.columns, end)) for end in ends)
+                # A concave function may be worst where its argument passes through 0.
+                share = np.clip(high / np.where(high > low, high - low, 1), 0, 1)
+                ends.append(ends[0] + np.reshape(share, (-1, 1)) * (ends[1] - ends[0]))
+                yield from (end[:, None] for end in ends)
+            if sum(bool(arg.moves) for arg in atom.args) == 1:
+                return
+        corners = region.corners(
+            _MOST_COMPUTED // self.size // 16, trends_of(Piece(form, []), region)
+        )
+        if corners is not None:
+            yield corners
+        if corners is None or not is_piecewise_affine(form):
+            yield self._climbed(probe, region)[:, None]
+
+    def _best(self, probe: Probe, candidates: Iterable[Floats]) -> tuple[Floats, Floats]:
+        """The worst of the candidate moves, and its loss."""
+        samples, step = np.arange(self.size), max(_CHUNK // self.size, 1)
+        best, highest = np.zeros((1, 1)), np.full(self.size, np.nan)
+        for table in candidates:
+            table = np.broadcast_to(table, (self.size, *table.shape[1:]))
+            for start in range(0, table.shape[1], step):
+                losses = probe(points := table[:, start : start + step])
+                if points.shape[1] > 1:
+                    places = losses.argmax(axis=1)
+                    losses, points = losses[samples, places, None], points[samples, places, None]
+                better = ~(losses[:, 0] <= highest)
+                best = np.where(better[:, None], points[:, 0], best)
+                highest = np.where(better, losses[:, 0], highest)
+        return best, highest
+
+    def _climbed(self, probe: Probe, region: Region) -> Floats:
+        """Follow the loss's slopes: first those of the chords from the centre, then local ones."""
+        width = len(region.columns)
+        centre, axes = np.zeros((self.size, width)) + region.anchor(), np.eye(width)
+
+        def slopes_at(moves: Floats, steps: Floats) -> Floats:
+            points = moves[:, None] + np.concatenate([0 * axes[:1], axes]) * steps[:, None]
+            losses = np.minimum(probe(points), 1e100)
+            return (losses[:, 1:] - losses[:, :1]) / np.where(steps != 0, steps, 1)
+
+        down, up = region.lower - centre, region.upper - centre
+        below, above = slopes_at(centre, down), slopes_at(centre, up)
+        chords = np.where(above * up >= below * down, np.maximum(above, 0), np.minimum(below, 0))
+        starts = [centre, *map(region.argmax, (chords, np.abs(chords), -np.abs(chords)))]
+        moves, highest = self._best(probe, [np.stack(starts, axis=1)])
+        for _ in range(_CLIMBS):
+            inward = np.where(2 * moves > region.lower + region.upper, -1e-4, 1e-4)
+            target = region.argmax(slopes_at(moves, inward * (region.upper - region.lower)))
+            shares = np.array([0, 1, 0.5, 0.2])[:, None]
+            moves, losses = self._best(probe, [moves[:, None] + shares * (target - moves)[:, None]])
+            if (losses <= highest + 1e-9 * np.abs(highest)).all():
+                break
+            highest = losses
+        return moves
+
+    def _losses(self, piece: Piece, region: Region, points: Floats) -> Floats:
+        count = points.shape[1]
+        if not piece.recourse:
+            moves = dict(zip(region.columns, points.T, strict=True))
+            losses = np.broadcast_to(piece.cost.value(moves), (count, self.size)).T
+            return np.where(np.isnan(losses), -np.inf, losses)
+        try:
+            problem, writer = self._alone(piece)
+        except NoBound:
+            return np.full((self.size, count), np.inf)
+        values = {k: points[:, :, region.position[move]] for move, k in writer.move_columns.items()}
+        optimizer = self.optimizer_for(at_points(problem, count, [values]))
+        return optimizer.evaluate(np.empty(0)).losses.reshape(self.size, count)
+
+    def _alone(self, piece: Piece, sheet: Sheet | None = None) -> tuple[Problem, Writer]:
+        """The piece as a problem with no first stage."""
+        sheet = sheet or Sheet(FirstStage([], []))
+        for row in piece.rows:
+            if Piece(Form(), [row]).recourse or row.form.moves:
+                sheet.add(row)
+        template, writer = sheet.template(np.arange(self.size), piece.cost, 1)
+        problem = replace(
+            self.problem,
+            **{name: [] for name in ("decisions", "rows", "expectations", "copies", "links")},
+            sense=1,
+            cost=0.0,
+            templates=[template],
+            labels=pd.RangeIndex(self.size),
+            probabilities=np.full(self.size, 1 / self.size),
+            written_out=False,
+        )
+        return problem, writer
+
+    def _against_costs(
+        self, piece: Piece, region: Region, listed: Region, corners: Floats | None
+    ) -> Floats:
+        """The loss is concave in the moves of its costs: maximise its dual, at each vertex."""
+        best, highest = np.zeros((1, 1)), np.full(self.size, -np.inf)
+        for corner in [None] if corners is None else corners.swapaxes(0, 1):
+            found = {} if corner is None else by_column(listed.columns, corner)
+            rest = region.restricted(set(region.columns) - found.keys())
+            moves, losses = self._dual_optimum(piece.at(found), rest)
+            found |= by_column(rest.columns, moves)
+            best = np.where(
+                (losses > highest)[:, None], table_of([found[k] for k in region.columns]), best
+            )
+            highest = np.maximum(highest, losses)
+        return best
+
+    def _dual_optimum(self, piece: Piece, region: Region) -> tuple[Floats, Floats]:
+        sheet = Sheet(FirstStage([], []))
+        symbols = [Symbol("move") for _ in region.columns]
+        moves = [Form.of(symbol) for symbol in symbols]
+        _confine(moves, region, Duals(sheet, FINE))
+        value, rows = dual_of(piece, Form.of(1.0))
+
+        def in_symbols(form: Form) -> Form:
+            base, slopes = slopes_of(form)
+            return total([base, *(moves[region.position[k]].times(s) for k, s in slopes.items())])
+
+        rows = [row._replace(form=in_symbols(row.form)) for row in rows]
+        problem, writer = self._alone(Piece(-in_symbols(value), rows), sheet)
+        optimizer = self.optimizer_for(problem)
+        optimum = optimizer.minimise(None, problem.probabilities, Effort(1e-9))
+        places = {symbol: k for k, symbol in enumerate(writer.recourse)}
+        found = optimizer.recourse(optimum)[0][:, [places[symbol] for symbol in symbols]]
+        return np.clip(found, region.lower, region.upper), -optimum.losses
+
+
+def _confine(moves: list[Form], region: Region, duals: Duals) -> None:
+    """Rows that keep these variables within the region."""
+    for move, lower, upper in zip(moves, region.lower.T, region.upper.T, strict=True):
+        duals.require(move - squeezed(upper))
+        duals.require(-move + squeezed(lower))
+    if isinstance(region, NormRegion):
+        units = [m.scaled(squeezed(s)) for m, s in zip(moves, region.inverse_scale.T, strict=True)]
+        length = duals.length(units) if region.norm == 2 else total(map(duals.magnitude, units))
+        duals.require(length - 1.0)
+    elif isinstance(region, FacetRegion):
+        for normal, limit in zip(region.normals.tolist(), region.limits, strict=True):
+            duals.sheet.add(Limit("a facet", total(map(Form.scaled, moves, normal)) - limit))

@@ -1,0 +1,67 @@
+"""Problems in which each sample stands at several points, and counts at the worst of them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import TypeAlias
+
+import numpy as np
+import pandas as pd
+
+from pyomo_dro.arrays import Floats
+from pyomo_dro.engine.optimizer import Optimizer
+from pyomo_dro.scenarios.problem import Problem
+from pyomo_dro.sets.ball import Divergence, Extreme
+
+OptimizerFor: TypeAlias = Callable[[Problem], Optimizer]
+
+
+def at_points(problem: Problem, count: int, values: Sequence[Mapping[int, Floats]]) -> Problem:
+    """Sample i becomes the scenarios i count to i count + count - 1.
+
+    For each template, `values` maps some of its columns to a table of members x count.
+    """
+    templates = []
+    for template, own in zip(problem.templates, values, strict=True):
+        size = len(template.members)
+        data = np.repeat(template.data.T, count, axis=1).T
+        for column, table in own.items():
+            data[:, column] = np.broadcast_to(table, (size, count)).ravel()
+        members = (template.members[:, None] * count + np.arange(count)).ravel()
+        templates.append(replace(template, members=members, data=data))
+    return replace(
+        problem,
+        templates=templates,
+        labels=pd.Index(problem.labels).repeat(count),
+        probabilities=np.repeat(problem.probabilities / count, count),
+    )
+
+
+class WorstPoint(Divergence):
+    """Gives each sample's weight to its worst point. The weights may come from another ball."""
+
+    smooth = False
+    radius = np.inf
+
+    def __init__(self, count: int, divergence: Divergence | None) -> None:
+        self.count, self.divergence = count, divergence
+
+    def worst(self, losses: Floats, probabilities: Floats) -> Extreme:
+        places = losses.reshape(-1, self.count).argmax(axis=1) + np.arange(
+            0, len(losses), self.count
+        )
+        found = worst_weights(
+            losses[places], probabilities.reshape(-1, self.count).sum(axis=1), self.divergence
+        )
+        weights = np.zeros(len(losses))
+        weights[places] = found.weights
+        return Extreme(found.value, weights)
+
+
+def worst_weights(losses: Floats, probabilities: Floats, divergence: Divergence | None) -> Extreme:
+    if not np.isfinite(losses).all():
+        return Extreme(np.inf, probabilities)
+    if divergence is None:
+        return Extreme(float(probabilities @ losses), probabilities)
+    return divergence.worst(losses, probabilities)

@@ -1,0 +1,267 @@
+"""The worst of more vertices than can be tried: a mixed-integer program for each sample.
+
+The recourse's dual is linear in its prices and in the move, and a vertex is a binary choice.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from pyomo_dro.arrays import Floats
+from pyomo_dro.engine.highs import LinearProgram, Outcome
+from pyomo_dro.engine.optimizer import Effort
+from pyomo_dro.engine.program import Box, Entries
+from pyomo_dro.errors import SolverError, TimeLimitError
+from pyomo_dro.sets.perturbation_regions import FacetRegion, NormRegion, Region, Trends
+from pyomo_dro.transforms.perturbation.elimination import bound_rows
+from pyomo_dro.transforms.perturbation.forms import (
+    ONE,
+    Coefficient,
+    Form,
+    Limit,
+    Symbol,
+    is_array,
+    squeezed,
+    table_of,
+    total,
+)
+from pyomo_dro.transforms.perturbation.parts import Piece
+from pyomo_dro.transforms.perturbation.worst import slopes_of
+from pyomo_dro.transforms.perturbation.writing import FirstStage, Sheet
+
+_GAP = 1e-9
+
+
+def dual_of(piece: Piece, weight: Form, most: float = math.inf) -> tuple[Form, list[Limit]]:
+    """What to maximise, and within which rows, to get `weight` times the piece's least cost.
+
+    Each price is at most `most`. Moves may be in the costs or in the right-hand sides.
+    """
+    sheet = Sheet(FirstStage([], []))
+    for row in piece.rows:
+        if Piece(Form(), [row]).recourse or row.form.moves:
+            sheet.add(row)
+    cost = sheet.lifted(piece.cost, "the objective")
+    variables = Piece(cost, sheet.rows).recourse
+    rows = [*sheet.rows, *bound_rows(variables)]
+    prices = [Form.of(Symbol("price", -most if row.equal else 0.0, most)) for row in rows]
+    parts: dict[Symbol | None, list[Form]] = {None: [], **{v: [] for v in variables}}
+    for form, price in zip([cost, *(row.form for row in rows)], [weight, *prices], strict=True):
+        for (factor, moves), value in form.terms.items():
+            parts[factor].append(price.times(Form({(None, moves): value})))  # type: ignore[index]
+    return total(parts.pop(None)), [Limit("a cost", total(p), equal=True) for p in parts.values()]
+
+
+class _Programs:
+    """Linear rows with a coefficient for each sample, as one solver's model at a time."""
+
+    def __init__(self, rows: list[Limit], forms: list[Form]) -> None:
+        self.variables = Piece(total([]), [*rows, *(Limit("", form) for form in forms)]).recourse
+        self.place = {symbol: k for k, symbol in enumerate(self.variables)}
+        entries = [
+            (r, self.place[key[0]], value)  # type: ignore[index]
+            for r, row in enumerate(rows)
+            for key, value in row.form.terms.items()
+            if key != ONE
+        ]
+        self.at = [np.array([entry[k] for entry in entries], dtype=int) for k in (0, 1)]
+        self.weights = table_of([0.0, *(entry[2] for entry in entries)])[:, 1:]
+        self.sides = table_of([0.0, *(-row.form.constant for row in rows)])[:, 1:]
+        self.equal = np.array([row.equal for row in rows], dtype=bool)
+        self.bounds = Box(
+            *np.array([(v.lower, v.upper) for v in self.variables]).reshape(-1, 2).T.copy()
+        )
+
+    def vector(self, form: Form) -> Floats:
+        """Samples x variables, and then the constant."""
+        return table_of([*map(form.coefficient, self.variables), form.constant])
+
+    def of(self, sample: int, gain: Floats) -> LinearProgram:
+        sides = _row(self.sides, sample)
+        return LinearProgram(
+            -gain,
+            self.bounds,
+            Entries(self.at[0], self.at[1], 0 * self.at[0], _row(self.weights, sample)),
+            Box(np.where(self.equal, sides, -np.inf), sides),
+        )
+
+
+def _row(table: Floats, sample: int) -> Floats:
+    return np.ascontiguousarray(table[sample if len(table) > 1 else 0])
+
+
+def _ranges(rows: list[Limit], forms: list[Form]) -> list[tuple[Floats, Floats]]:
+    """The least and the greatest value of each form within the rows."""
+    programs = _Programs(rows, forms)
+    vectors = [programs.vector(form) for form in forms]
+    count = max(map(len, [programs.weights, programs.sides, *vectors]))
+    found, columns = np.empty((2, len(forms), count)), np.arange(len(programs.variables))
+    for sample in range(count):
+        program = programs.of(sample, np.zeros(len(columns)))
+        for k, vector in enumerate(_row(table, sample) for table in vectors):
+            for side, sign in enumerate((1, -1)):
+                program.set_cost(columns, sign * vector[:-1])
+                value = program.value if program.solve() is Outcome.OPTIMAL else -math.inf
+                found[side, k, sample] = sign * value + vector[-1]
+    return list(zip(*found, strict=True))
+
+
+class _Choice:
+    """Rows whose binary variables pick a vertex, and linear forms for its gain and its moves."""
+
+    def __init__(self) -> None:
+        self.rows: list[Limit] = []
+
+    def require(self, form: Form, equal: bool = False) -> None:
+        self.rows.append(Limit("a vertex", form, equal))
+
+    @staticmethod
+    def switch() -> Form:
+        return Form.of(Symbol("switch", 0.0, 1.0, integer=True))
+
+    def at_most_product(self, switch: Form, form: Form, low: Floats, high: Floats) -> Form:
+        """A variable that is at most switch times form, for a form within these bounds."""
+        product, off = Form.of(Symbol("product")), Form.of(1.0) - switch
+        self.require(product - switch.scaled(squeezed(high)))
+        self.require(product - form + off.scaled(squeezed(low)))
+        return product
+
+    def in_box(self, slopes: list[Form], ranges: list, region: Region, trends: Trends) -> Form:
+        gains = []
+        for slope, ends, low, high in zip(
+            slopes, ranges, region.lower.T, region.upper.T, strict=True
+        ):
+            product = self.at_most_product(self.switch(), slope, *ends)
+            gains += [slope.scaled(squeezed(low)), product.scaled(squeezed(high - low))]
+        return total(gains)
+
+    def in_budget(
+        self, slopes: list[Form], ranges: list, region: NormRegion, trends: Trends
+    ) -> Form:
+        """Some columns go to a cap, and one more may take what is left of the budget."""
+        sides = [
+            (
+                k,
+                slopes[k].scaled(squeezed(unit)),
+                *np.sort([unit * end for end in np.broadcast_arrays(*ranges[k], unit)[:2]], axis=0),
+                squeezed(caps[:, k]),
+            )
+            for sign, caps in zip((-1, 1), region.caps, strict=True)
+            for k, move in enumerate(region.columns)
+            if trends.get(move, sign) == sign and caps[:, k].any()
+            for unit in [sign * region.scale[:, k]]
+        ]
+        top = np.maximum(table_of([side[3] for side in sides]).max(axis=1), 0)
+        last = Form.of(Symbol("last", lower=0.0))  # the gain of the column that takes the rest
+        gains, spent, room, partial = [last], [], [], []
+        uses: dict[int, list[Form]] = {}
+        whole = _is_whole([side[4] for side in sides])
+        for k, gain, low, high, cap in sides:
+            capped = self.switch()
+            uses.setdefault(k, []).append(capped)
+            spent.append(capped.scaled(cap))
+            gains.append(self.at_most_product(capped, gain, low, high).scaled(cap))
+            if not whole:
+                partial.append(rest := self.switch())
+                uses[k].append(rest)
+                room.append(rest.scaled(cap))
+                gains.append(self.at_most_product(capped, -last, -top, 0 * top).scaled(cap))
+                self.require(last - gain - (Form.of(1.0) - rest).scaled(squeezed(top - low)))
+        for switches in (*uses.values(), spent, partial):
+            self.require(total(switches) - 1.0)
+        self.require(last - total(partial).scaled(squeezed(top)))
+        self.require(total(partial) - total(spent) - total(room))
+        return total(gains)
+
+    def in_facets(
+        self, slopes: list[Form], ranges: list, region: FacetRegion, trends: Trends
+    ) -> Form:
+        """A vertex is optimal for the slopes if only the facets that it lies on have a price."""
+        normals, limits = region.facets
+        moves = [Form.of(Symbol("move")) for _ in slopes]
+        prices = [Form.of(Symbol("price", lower=0.0)) for _ in normals]
+        steepest = table_of([np.maximum(-low, high) for low, high in ranges])
+        spread = (steepest * (region.upper - region.lower)).sum(axis=1)
+        for normal, limit, price in zip(normals, limits.T, prices, strict=True):
+            slack = Form.of(squeezed(limit)) - total(map(Form.scaled, moves, normal.tolist()))
+            widest = limit - region.argmax(-normal[None]) @ normal
+            # price x slack is at most the spread of the gain; with no slack, any price is right.
+            loose = widest > 1e-9 * np.abs(normal) @ (region.hull[1] - region.hull[0])
+            on = self.switch()
+            self.require(-slack)
+            self.require(slack - (Form.of(1.0) - on).scaled(squeezed(widest * loose)))
+            most = spread / np.where(loose, widest, 1)
+            self.require(price.scaled(squeezed(1.0 * loose)) - on.scaled(squeezed(most)))
+        for slope, entries in zip(slopes, normals.T.tolist(), strict=True):
+            self.require(slope - total(map(Form.scaled, prices, entries)), equal=True)
+        return total(map(Form.scaled, prices, map(squeezed, limits.T)))
+
+
+def _is_whole(caps: list[Coefficient]) -> bool:
+    """Whether the budget is a whole number of equal caps, so that nothing is ever left over."""
+    if any(map(is_array, caps)) or max(caps) - min(caps) > 1e-14:
+        return False
+    return abs(1 / caps[0] - round(1 / caps[0])) < 1e-12
+
+
+def prove_worst_vertex(
+    piece: Piece,
+    region: Region,
+    trends: Trends,
+    moves: Floats,
+    probe: Callable[[Floats], Floats],
+    effort: Effort,
+) -> Floats:
+    """Replace each of `moves` until no vertex has a higher loss."""
+    weight = Form.of(1.0)
+    for most in (math.inf, None):
+        if most is None:
+            # Some move could leave the recourse infeasible, so the prices have no bound. Scale them
+            # into one: a positive gain then still shows a move that is worse, or infeasible.
+            costs = [np.abs(v).max() for (f, _), v in piece.cost.terms.items() if f is not None]
+            weight, most = Form.of(Symbol("weight", 0.0, 1.0)), 10 * max(costs, default=1.0)
+        value, rows = dual_of(piece, weight, most)
+        base, by_move = slopes_of(value)
+        slopes = [by_move.get(move, Form()) for move in region.columns]
+        ranges = _ranges(rows, slopes)
+        if all(np.isfinite(ends).all() for ends in ranges):
+            break
+    choice = _Choice()
+    pick = {NormRegion: choice.in_budget, FacetRegion: choice.in_facets}.get(
+        type(region), choice.in_box
+    )
+    gain = base + pick(slopes, ranges, region, trends)  # type: ignore[operator]
+    programs = _Programs(rows + choice.rows, [gain, weight])
+    integer = np.array([variable.integer for variable in programs.variables])
+    gains, weights, vectors = (
+        programs.vector(gain),
+        programs.vector(weight)[0],
+        list(map(programs.vector, slopes)),
+    )
+    moves, losses = moves.copy(), probe(moves[:, None])[:, 0].copy()
+    pending = np.flatnonzero(np.isfinite(losses))
+    while len(pending):
+        directions = np.zeros(moves.shape)
+        for sample in pending:
+            excess = _row(gains, sample) - losses[sample] * weights
+            program = programs.of(sample, excess[:-1])
+            program.set_integer(integer)
+            program.set_options(mip_abs_gap=_GAP * abs(losses[sample]) + 1e-12)
+            outcome = program.solve(effort.seconds_left)
+            if outcome is Outcome.INTERRUPTED:
+                raise KeyboardInterrupt
+            if outcome is Outcome.OUT_OF_TIME:
+                raise TimeLimitError("The time ran out in the search for the worst moves.")
+            if outcome is not Outcome.OPTIMAL:
+                raise SolverError("The search for a sample's worst move failed. Rescale the model.")
+            point = np.append(program.point(), 1.0)
+            directions[sample] = [_row(vector, sample) @ point for vector in vectors]
+        vertices = region.argmax(directions)
+        found = probe(vertices[:, None])[:, 0]
+        worse = pending[found[pending] > losses[pending] + _GAP * np.abs(losses[pending])]
+        moves[worse], losses[worse] = vertices[worse], found[worse]
+        pending = worse[np.isfinite(found[worse])] if weight.symbols else worse[:0]
+    return moves

@@ -1,0 +1,46 @@
+"""Rewrites each scenario into its own worst case over a set of moves of its data.
+
+reading, forms, shapes    expressions with a coefficient for each sample, and their properties
+parts, elimination        independent parts of a scenario, with small recourse removed
+worst, norms, recourse    the worst case of a form, of a linear function, and of recourse
+transport, least_squares  the sets that couple samples
+rewriter, writing         the whole rewrite, and the way back to Pyomo
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from pyomo_dro.scenarios.problem import Problem
+from pyomo_dro.sets.perturbations import Perturbation
+from pyomo_dro.transforms.perturbation.rewriter import Counterpart, Rewriter
+
+if TYPE_CHECKING:
+    from pyomo_dro.sets.divergences import Divergence
+
+__all__ = ["Counterpart", "Rewriter", "counterpart", "rewrite"]
+
+
+def rewrite(
+    problem: Problem,
+    perturbation: Perturbation,
+    divergence: Divergence | None = None,
+    *,
+    polyhedral: bool = False,
+) -> Counterpart:
+    """The robust problem, and whether it is exact. It is never on the unsafe side.
+
+    `divergence` is the sized ball that will be applied as well. `polyhedral` replaces each
+    second-order cone by a polyhedron, so that a linear model stays linear.
+    """
+    return Rewriter(problem, perturbation, divergence).write(polyhedral=polyhedral)
+
+
+def counterpart(
+    problem: Problem,
+    perturbation: Perturbation,
+    divergence: Divergence | None = None,
+    *,
+    polyhedral: bool = False,
+) -> Problem:
+    return rewrite(problem, perturbation, divergence, polyhedral=polyhedral).problem

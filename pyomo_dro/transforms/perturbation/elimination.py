@@ -1,0 +1,191 @@
+"""Removes small recourse, which leaves its least cost as a maximum of pieces.
+
+Equalities are solved for a variable each. Fourier and Motzkin's method then pairs each lower
+bound on a variable with each upper bound, and keeps only the pairs that no others imply.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from pyomo_dro.transforms.perturbation.forms import (
+    Atom,
+    Form,
+    Limit,
+    Symbol,
+    maximum,
+    sign_of,
+    total,
+)
+from pyomo_dro.transforms.perturbation.shapes import Shapes
+
+MOST_VARIABLES = 40
+
+
+class _Derived(NamedTuple):
+    form: Form  # <= 0
+    sources: int  # a bit for each original row that it combines
+
+
+def bound_rows(variables: Iterable[Symbol]) -> list[Limit]:
+    return [
+        Limit(f"the bounds of {variable.name}", (Form.of(variable) - bound).scaled(side))
+        for variable in variables
+        for side, bound in ((-1.0, variable.lower), (1.0, variable.upper))
+        if math.isfinite(bound)
+    ]
+
+
+def nonlinear_symbols(forms: Iterable[Form]) -> set[Symbol]:
+    return {symbol for form in forms for atom in form.atoms() for symbol in atom.symbols}
+
+
+def multiplied_symbols(forms: Iterable[Form]) -> set[Symbol]:
+    """Those that a move multiplies."""
+    found: set[Symbol] = set()
+    for form in forms:
+        for factor, moves in form.terms:
+            if isinstance(factor, Symbol) and moves:
+                found.add(factor)
+            elif isinstance(factor, Atom):
+                found |= multiplied_symbols(factor.args)
+                if moves:
+                    found |= set(factor.symbols)
+                elif factor.kind == "product":
+                    for arg, other in (factor.args, factor.args[::-1]):
+                        found |= set(arg.symbols) if other.moves else set()
+    return found
+
+
+def eliminate(
+    variables: Collection[Symbol], cost: Form, rows: list[Limit], shapes: Shapes, most: int
+) -> tuple[Form, list[Limit]] | None:
+    """The least cost, and the rows under which it is finite. None past `most` rows."""
+    if len(variables) > MOST_VARIABLES:
+        return None
+    left, rows = list(variables), [*rows, *bound_rows(variables)]
+    while found := _pivot(left, cost, rows):
+        row, variable = found
+        slope = row.form.coefficient(variable)
+        value = {variable: row.form.split((variable, ()).__ne__)[0].scaled(-1 / slope)}
+        left.remove(variable)
+        cost = cost.at(value)
+        rows = [_joined(other, row, variable).at(value) for other in rows if other is not row]
+    if any(row.equal and not row.form.symbols.keys().isdisjoint(left) for row in rows):
+        return None
+    forms = [row.form for row in rows]
+    if not (nonlinear_symbols(forms) | multiplied_symbols([cost, *forms])).isdisjoint(left):
+        return None
+    for variable in [v for v in left if v in nonlinear_symbols([cost])]:
+        pushed = _pushed_to_bound(variable, left, cost, rows, shapes)
+        if pushed is None:
+            return None
+        cost, rows = pushed
+        left.remove(variable)
+    return _fourier_motzkin(left, cost, rows, most)
+
+
+def _joined(row: Limit, used: Limit, variable: Symbol) -> Limit:
+    """A bound takes the name of the row that replaces its variable, which says more."""
+    renamed = variable in row.form.symbols and row.name.startswith("the bounds of")
+    return row._replace(name=used.name) if renamed else row
+
+
+def _pivot(left: list[Symbol], cost: Form, rows: list[Limit]) -> tuple[Limit, Symbol] | None:
+    curved = nonlinear_symbols([cost])
+    for row in (row for row in rows if row.equal):
+        hidden = nonlinear_symbols([row.form]) | multiplied_symbols([row.form, cost])
+        sizes = {v: np.abs(row.form.coefficient(v)).min() for v in left if v not in hidden}
+        usable = [v for v, size in sizes.items() if size > 0]
+        if usable:
+            return row, max(usable, key=lambda v: (v in curved, v.upper - v.lower, sizes[v]))
+    return None
+
+
+def _side(form: Form, variable: Symbol) -> int | None:
+    """1 if the row bounds the variable from above in every sample, -1 from below, 0 neither."""
+    slope = form.coefficient(variable)
+    sign = sign_of(slope)
+    return sign if sign == 0 or np.all(slope != 0) else None
+
+
+def _pushed_to_bound(
+    variable: Symbol, left: list[Symbol], cost: Form, rows: list[Limit], shapes: Shapes
+) -> tuple[Form, list[Limit]] | None:
+    """A variable that the cost is monotone in, and that has rows of its own, sits at a bound."""
+    trend = shapes.trend(cost, variable)
+    own = [row for row in rows if variable in row.form.symbols]
+    sides = [_side(row.form, variable) for row in own]
+    alone = all(len(row.form.symbols.keys() & set(left)) == 1 for row in own)
+    if not (trend and alone and -trend in sides) or None in sides:
+        return None
+    floors = [
+        row.form.at({variable: 0.0}).scaled(1 / np.abs(row.form.coefficient(variable)))
+        for row, side in zip(own, sides, strict=True)
+        if side == -trend
+    ]
+    value = {variable: maximum(floors).scaled(float(trend))}
+    ceilings = [row.at(value) for row, side in zip(own, sides, strict=True) if side == trend]
+    return cost.at(value), [row for row in rows if variable not in row.form.symbols] + ceilings
+
+
+def _fourier_motzkin(
+    left: list[Symbol], cost: Form, rows: list[Limit], most: int
+) -> tuple[Form, list[Limit]] | None:
+    top, inside = Symbol("top"), set(left)
+    linear, rest = cost.split(lambda key: key[0] in inside)
+    kept = [row for row in rows if inside.isdisjoint(row.form.symbols)]
+    rows = [row for row in rows if not inside.isdisjoint(row.form.symbols)]
+    rows.append(Limit("", linear - top))
+    system = [_Derived(row.form, 1 << k) for k, row in enumerate(rows)]
+    for step in range(len(left)):
+        sides = {v: [_side(each.form, v) for each in system] for v in left}
+        usable = [v for v in left if None not in sides[v]]
+        if not usable:
+            return None
+        variable = min(usable, key=lambda v: _growth(sides[v]))
+        left = [v for v in left if v is not variable]
+        free, uppers, lowers = (
+            [each for each, side in zip(system, sides[variable], strict=True) if side == wanted]
+            for wanted in (0, 1, -1)
+        )
+        if len(uppers) * len(lowers) > 64 * most:
+            return None
+        pairs = {
+            sources: (a, b)
+            for a in uppers
+            for b in lowers
+            if (sources := a.sources | b.sources).bit_count() <= step + 2
+        }
+        needed = [each.sources for each in free]
+        for sources in sorted(pairs, key=int.bit_count):
+            if not any(other & sources == other for other in needed):
+                needed.append(sources)
+                if len(needed) > most:
+                    return None
+        system = free + [_combined(*pairs[s], variable) for s in needed[len(free) :]]
+    pieces = []
+    for form, sources in system:
+        if top in form.symbols:
+            pieces.append(form.at({top: 0.0}).scaled(-1 / form.coefficient(top)))
+        else:
+            names = dict.fromkeys(row.name for k, row in enumerate(rows) if sources >> k & 1)
+            kept.append(Limit(" with ".join(list(names)[:3]), form))
+    # With no piece the cost has no lower bound, which the solver will report.
+    return rest + (maximum(pieces) if pieces else top), kept
+
+
+def _growth(sides: list[int | None]) -> int:
+    return (sides.count(1) - 1) * (sides.count(-1) - 1)
+
+
+def _combined(upper: _Derived, lower: _Derived, variable: Symbol) -> _Derived:
+    parts = (
+        each.form.split((variable, ()).__ne__)[0].scaled(1 / abs(each.form.coefficient(variable)))
+        for each in (upper, lower)
+    )
+    return _Derived(total(parts), upper.sources | lower.sources)

@@ -1,0 +1,364 @@
+"""Rewrites a problem into one whose scenarios are the worst cases of its own."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from pyomo_dro.arrays import Floats, Ints
+from pyomo_dro.errors import DROError, InfeasibleError, LimitError, UnsupportedError
+from pyomo_dro.scenarios.movable import with_movable_data
+from pyomo_dro.scenarios.problem import Expectation, Problem, Template
+from pyomo_dro.sets.perturbation_regions import Region
+from pyomo_dro.sets.perturbations import (
+    Ambiguity,
+    ColumnLimits,
+    Mixture,
+    Perturbation,
+    Transport,
+    checked_perturbation,
+)
+from pyomo_dro.transforms.perturbation.forms import (
+    Form,
+    Limit,
+    Symbol,
+    connected,
+    moves_of,
+    squeezed,
+    symbols_of,
+    total,
+)
+from pyomo_dro.transforms.perturbation.least_squares import Squares, column_budget, squares_of
+from pyomo_dro.transforms.perturbation.norms import FINE, Duals
+from pyomo_dro.transforms.perturbation.parts import ANY_MOVE, Piece, Plan, plan_for
+from pyomo_dro.transforms.perturbation.reading import (
+    Batch,
+    decision_symbols,
+    read_batches,
+    sites_of,
+)
+from pyomo_dro.transforms.perturbation.recourse import Doubt, Opened, PlanWriter
+from pyomo_dro.transforms.perturbation.transport import Priced, ball_of, total_budget
+from pyomo_dro.transforms.perturbation.worst import TooManyVertices, Worst
+from pyomo_dro.transforms.perturbation.writing import FirstStage, NoBound, Sheet, Writer
+
+if TYPE_CHECKING:
+    from pyomo_dro.sets.divergences import Divergence
+
+MOST_VERTICES = 1024  # or pieces, listed for one part of a scenario
+MOST_LISTED = 20_000_000  # pieces or rows of one part, over all the samples
+COPIES_BEFORE_SEARCH = 4  # past this, `dro.solve` is faster when it generates vertices on demand
+
+
+class Gap(NamedTuple):
+    """An open part of a template. Its moves are still to be filled in."""
+
+    template: int
+    opened: Opened
+    places: dict[int, int]  # for each column that the template uses, where its data holds it
+
+
+@dataclass
+class Counterpart:
+    problem: Problem
+    perturbation: Perturbation  # with its size resolved
+    doubts: list[str] = field(default_factory=list)  # why it is only a safe bound
+    gaps: list[Gap] = field(default_factory=list)
+
+    @property
+    def exact(self) -> bool:
+        return not self.doubts
+
+
+class State(NamedTuple):
+    """A batch of samples within one region."""
+
+    plan: Plan
+    terms: list[Form]
+
+
+@dataclass
+class Layout:
+    members: Ints
+    still: Batch  # what no move reaches, even through the recourse
+    states: list[State]
+
+
+class Rewriter:
+    """Reads the problem once, and writes counterparts of it."""
+
+    def __init__(
+        self, problem: Problem, perturbation: Perturbation, divergence: Divergence | None = None
+    ) -> None:
+        perturbation = checked_perturbation(perturbation)
+        self.problem = with_movable_data(problem)
+        self.sites = sites_of(self.problem)
+        self.perturbation = perturbation.resolved(self.sites)
+        self.divergence = None if divergence is None or divergence.is_point else divergence
+        self.decisions = decision_symbols(self.problem)
+        self.squares: Squares | None = None
+        self.aim_at(self.perturbation.ambiguity(self.sites))
+
+    def aim_at(self, ambiguity: Ambiguity) -> None:
+        self.ambiguity, regions = ambiguity, _regions(ambiguity)
+        moving = {
+            int(k)
+            for r in regions
+            for k in np.flatnonzero(((r.lower != 0) | (r.upper != 0)).any(0))
+        }
+        self.layouts: list[Layout] = []
+        self.unsure: set[int] = set()
+        if not moving:
+            return
+        if self.problem.nominal:
+            raise UnsupportedError(
+                f"Constraint '{self.problem.nominal[0].name}' ties scenarios together as written, "
+                "so it has no worst case for each sample. Declare it with dro.declare_expectation."
+            )
+        self.sides = _sides_of(self.problem.expectations)
+        for batch in read_batches(self.problem, self.sites, self.decisions, moving):
+            batch.terms = [batch.terms[k] for k, _ in self.sides]
+            still, reached = _separated(batch)
+            states = [self._state(reached, r.of_samples(batch.members)) for r in regions]
+            self.layouts.append(Layout(batch.members, still, states))
+
+    def _state(self, batch: Batch, region: Region) -> State:
+        """Each state gets its own recourse, and a variable for each term of an expectation."""
+        rows, pledges, terms = list(batch.rows), [], []
+        for term, (_, item) in zip(batch.terms, self.sides, strict=True):
+            if term.terms:
+                self._check_expectation(item)
+                pledges.append(pledge := Symbol("term"))
+                gap = (term - pledge).scaled(1.0 if item.upper < math.inf else -1.0)
+                rows.append(Limit(item.source.name, gap, equal=item.lower == item.upper))
+            terms.append(Form.of(pledge) if term.terms else term)
+        piece, ambiguity = Piece(batch.loss, rows), self.ambiguity
+        if isinstance(ambiguity, Mixture) and len(ambiguity.regions) > 1:
+            piece = piece.at(piece.copies(v for v in piece.recourse if v not in pledges))
+        alone = isinstance(ambiguity, Mixture)
+        splits = isinstance(ambiguity, Transport) and ambiguity.splits
+        plan = plan_for(
+            piece,
+            region,
+            most_rows=_most_pieces(len(batch.members)) + 64,
+            pledges=pledges,
+            separable=ambiguity.norm == 1 if splits else region.is_box,  # type: ignore[union-attr]
+            pin=alone and region.is_box,
+            convex=not alone,
+        )
+        return State(plan, terms)
+
+    def _check_expectation(self, item: Expectation) -> None:
+        if not isinstance(self.ambiguity, Mixture):
+            raise UnsupportedError(
+                f"The expectation '{item.source.name}' depends on data that moves, and "
+                f"{type(self.perturbation).__name__} has no safe form for that. Use a set for each "
+                "sample, such as dro.Box, or leave that data out with params=[...]."
+            )
+
+    @property
+    def has_optimistic_form(self) -> bool:
+        ambiguity = self.ambiguity
+        if isinstance(ambiguity, Transport):
+            return not ambiguity.splits and self.divergence is None
+        return isinstance(ambiguity, Mixture)
+
+    def write(
+        self, *, polyhedral: bool = False, on_demand: bool = False, optimistic: bool = False
+    ) -> Counterpart:
+        """`on_demand` allows gaps. `optimistic` bounds from the other side, after a safe write."""
+        if not self.layouts:
+            return Counterpart(self.problem, self.perturbation)
+        problem, templates, doubts, gaps = self.problem, [], [], []
+        first_stage = FirstStage(self.decisions, problem.decisions)
+        price, cost = Form.of(Symbol("price", lower=0.0, shared=True)), Form()
+        for layout in self.layouts:
+            most = _most_pieces(len(layout.members))
+            sheet = Sheet(first_stage, MOST_LISTED // len(layout.members))
+            searches = on_demand and not problem.expectations
+            copies = COPIES_BEFORE_SEARCH if searches else most
+            worst = Worst(sheet, FINE if polyhedral else None, most, copies)
+            writer = PlanWriter(worst, searches, self.unsure, optimistic)
+            try:
+                cost, loss, terms = self._write_layout(layout, writer, price)
+                template, written = sheet.template(layout.members, loss, problem.sense, terms)
+            except NoBound as failure:
+                raise self._refusal(failure, layout.members) from None
+            except TooManyVertices as failure:
+                raise self._too_many(failure.args[0].whole.moves, most) from None
+            places = written.move_columns
+            for opened in writer.opened:
+                used = {move: places[name] for move, name in opened.names.items() if name in places}
+                gaps.append(Gap(len(templates), opened, used))
+            templates.append(template)
+            doubts += [self._explained(doubt) for doubt in writer.doubts]
+        if polyhedral and first_stage.has_polygons and first_stage.has_curved_recourse:
+            # The problem goes to Ipopt in any case, which does better with a true cone.
+            return self.write(on_demand=on_demand, optimistic=optimistic)
+        rewritten = self._assembled(first_stage, cost, templates)
+        return Counterpart(rewritten, self.perturbation, list(dict.fromkeys(doubts)), gaps)
+
+    def _write_layout(
+        self, layout: Layout, writer: PlanWriter, price: Form
+    ) -> tuple[Form, Form, list[Form]]:
+        """The first-stage cost, the loss, and the expectations' terms."""
+        ambiguity, still, plan = self.ambiguity, layout.still, layout.states[0].plan
+        for row in still.rows:
+            writer.worst.hold(row, plan.region)
+        if isinstance(ambiguity, Mixture):
+            pairs = list(zip(layout.states, ambiguity.shares, strict=True))
+            loss = total(writer.write(state.plan).scaled(share) for state, share in pairs)
+            terms = [
+                total([term, *(state.terms[k].scaled(share) for state, share in pairs)])
+                for k, term in enumerate(still.terms)
+            ]
+            return Form(), still.loss + loss, terms
+        q = self.problem.probabilities
+        if isinstance(ambiguity, Transport) and ambiguity.splits:
+            priced = Priced(ambiguity, price, squeezed(1.0 * (q[layout.members] > 0)))
+            return (
+                price.scaled(ambiguity.budget),
+                still.loss + priced.write(writer, plan),
+                still.terms,
+            )
+        heaviest = _heaviest(q, self.divergence)
+        if self.divergence is not None:
+            reason = "the worst weights and the shared budget are bounded one at a time"
+            writer.doubts.append(Doubt(reason, "the objective", frozenset()))
+        if isinstance(ambiguity, Transport):
+            # In these units the price is the moved sample's gain, if all samples weigh the same.
+            top, own = heaviest.max(), heaviest[layout.members]
+            charge = price.scaled(squeezed(top / np.where(own > 0, own, top)))
+            cost, loss = price.scaled(float(top)), total_budget(writer, plan, ambiguity, charge)
+        else:
+            cost, loss = self._write_squares(layout, writer, ambiguity, heaviest)
+        return cost, still.loss + loss, still.terms
+
+    def _write_squares(
+        self, layout: Layout, writer: PlanWriter, limits: ColumnLimits, heaviest: Floats
+    ) -> tuple[Form, Form]:
+        plan = layout.states[0].plan
+        if len(self.layouts) > 1:
+            raise NoBound("ColumnBudget needs every sample's loss to have one form", frozenset())
+        self.squares = squares = squares_of(plan, limits)
+        writer.write_limits(plan)
+        room, moves = limits.room, list(squares.slopes)
+        if (np.minimum(-room.lower, room.upper) < limits.limits)[:, moves].any():
+            reason = "the support, which the bound ignores, can stop a move"
+            writer.doubts.append(Doubt(reason, "the objective", frozenset(moves)))
+        even = self.divergence is None and heaviest.min() == heaviest.max()
+        duals = Duals(writer.worst.sheet, writer.worst.halvings, shared=True)
+        return column_budget(squares, limits.limits, heaviest[layout.members], even, duals)
+
+    def _assembled(self, first_stage: FirstStage, cost: Form, templates: list[Template]) -> Problem:
+        problem = self.problem
+        added_cost = Writer(first_stage).expression(cost.scaled(float(problem.sense)))
+        rows = [*problem.rows, *first_stage.written_rows()]
+        return replace(
+            problem,
+            decisions=list(first_stage.variables.values()),
+            cost=problem.cost + added_cost,
+            rows=rows,
+            templates=templates,
+            expectations=[item for _, item in self.sides],
+            written_out=False,
+        )
+
+    def _named(self, moves: Iterable[int]) -> str:
+        names = [self.sites.names[k] for k in sorted(moves)]
+        return ", ".join(f"'{name}'" for name in names[:3]) + (" and others" if names[3:] else "")
+
+    def _explained(self, doubt: Doubt) -> str:
+        where = f" in {_quoted(doubt.row)}, under moves of {self._named(doubt.moves)}"
+        return doubt.reason + (where if doubt.moves else "")
+
+    def _refusal(self, failure: NoBound, members: Ints) -> DROError:
+        row = _quoted(failure.row or "the objective")
+        under = f" under moves of {self._named(failure.moves)}" if failure.moves else ""
+        if failure.sample is None or failure.doubt:
+            return UnsupportedError(
+                f"There is no safe counterpart of {row}{under}: {failure.doubt or failure.reason}. "
+                "Use dro.Box, add continuous slack to the row, or keep that data still with "
+                "params=[...]."
+            )
+        return InfeasibleError(
+            f"In sample {self.sites.labels[members[failure.sample]]}, {row} cannot hold{under}, "
+            "whatever the decision. Limit the moves with the Param's domain (such as "
+            "within=NonNegativeReals) or support=, or use a smaller set."
+        )
+
+    def _too_many(self, moves: frozenset[int], most: int) -> LimitError:
+        searches = self.problem.expectations or self.perturbation.couples_samples
+        return LimitError(
+            f"The moves of {self._named(moves)} act on one recourse together, and have more than "
+            f"{most} vertices, the most that a counterpart lists for this many samples. "
+            + ("Move" if searches else "Call dro.solve, which generates them on demand, or move")
+            + " fewer Params with params=[...]."
+        )
+
+
+def _quoted(row: str) -> str:
+    return row if row.startswith("the ") else f"'{row}'"
+
+
+def _most_pieces(samples: int) -> int:
+    return max(min(MOST_VERTICES, MOST_LISTED // samples), 8)
+
+
+def _regions(ambiguity: Ambiguity) -> list[Region]:
+    """Where one sample can go."""
+    if isinstance(ambiguity, Mixture):
+        return ambiguity.regions
+    room = ambiguity.room
+    if isinstance(ambiguity, ColumnLimits):
+        return [Region(room.columns, -ambiguity.limits[None], ambiguity.limits[None])]
+    return [room if ambiguity.splits else ball_of(ambiguity, room, ambiguity.budget)]
+
+
+def _sides_of(expectations: list[Expectation]) -> list[tuple[int, Expectation]]:
+    """A range becomes two expectations, since each side has its own worst case."""
+    sides = []
+    for k, item in enumerate(expectations):
+        if -math.inf < item.lower < item.upper < math.inf:
+            sides += [(k, replace(item, lower=-math.inf)), (k, replace(item, upper=math.inf))]
+        else:
+            sides.append((k, item))
+    return sides
+
+
+def _separated(batch: Batch) -> tuple[Batch, Batch]:
+    """What no move reaches, and the rest."""
+
+    def links(symbols: Iterable[Symbol], moves: frozenset[int]) -> list:
+        return [*(s for s in symbols if not s.shared), *([ANY_MOVE] if moves else [])]
+
+    keys = [key for form in (batch.loss, *batch.terms) for key in form.terms]
+    items = [[ANY_MOVE], *(links(symbols_of(key), moves_of(key)) for key in keys)]
+    items += [links(row.form.symbols, row.form.moves) for row in batch.rows]
+    reached = {element for k in connected(items)[0] for element in items[k]}
+
+    def is_still(symbols: Iterable[Symbol], moves: frozenset[int]) -> bool:
+        return reached.isdisjoint(links(symbols, moves))
+
+    loss, *terms = (
+        form.split(lambda key: is_still(symbols_of(key), moves_of(key)))
+        for form in (batch.loss, *batch.terms)
+    )
+    rows: tuple[list[Limit], list[Limit]] = ([], [])
+    for row in batch.rows:
+        rows[not is_still(row.form.symbols, row.form.moves)].append(row)
+    still, rest = (Batch(batch.members, loss[k], rows[k], [t[k] for t in terms]) for k in (0, 1))
+    return still, rest
+
+
+def _heaviest(probabilities: Floats, divergence: Divergence | None) -> Floats:
+    """At least the highest probability that the ball gives each sample."""
+    if divergence is None:
+        return probabilities
+    levels = np.unique(np.quantile(probabilities, np.linspace(0, 1, 64), method="higher"))
+    tops = [divergence.worst(np.array([1.0, 0.0]), np.array([q, 1 - q])).value for q in levels]
+    return np.minimum(np.array(tops) * (1 + 1e-9), 1)[np.searchsorted(levels, probabilities)]
