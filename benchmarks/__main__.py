@@ -1,0 +1,116 @@
+"""Time pyomo_dro beside its peers, from the data to the answer, and print a Markdown table."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import fnmatch
+import importlib
+import json
+import os
+import pkgutil
+import platform
+import sys
+
+from benchmarks.comparison import Case, PeerResult, Result, compare
+from benchmarks.instances import MissingDataError
+from benchmarks.targets import TARGETS
+from benchmarks.wide import WIDE
+
+GROUPS = TARGETS | WIDE
+COLUMNS = ("Case", "Seconds", "Peak MB", "Answer", "Peers", "Ratio", "Target", "Growth", "Verdict")
+
+
+def main(arguments: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument(
+        "names",
+        nargs="*",
+        help=f"cases, patterns such as 'farmer*', or groups: {', '.join(GROUPS)}",
+    )
+    parser.add_argument("--list", action="store_true", help="name the cases, and run none")
+    parser.add_argument("--json", action="store_true", help="print a line of JSON for each case")
+    parser.add_argument("--ours-only", action="store_true", help="run no peers")
+    parser.add_argument("--cap", type=float, default=60, help="most seconds for a peer (60)")
+    options = parser.parse_args(arguments)
+    cases = {}
+    for name in options.names or GROUPS:
+        matches = _matching(name)
+        if not matches:
+            parser.error(f"no case or group matches {name!r}; --list names them")
+        cases.update((case.name, case) for case in matches)
+    if options.list:
+        print("\n".join(cases))
+        return 0
+
+    _import_everything()
+    if not options.json:
+        print(
+            f"{platform.platform()}, {os.cpu_count()} cores, Python {platform.python_version()}\n"
+        )
+        print(_line(COLUMNS), _line(["---"] * len(COLUMNS)), sep="\n", flush=True)
+    results: dict[str, Result] = {}
+    for name, case in cases.items():
+        try:
+            result = results[name] = compare(case, results, options.cap, options.ours_only)
+        except MissingDataError as error:
+            print(f"Skipped {name}: {error}", file=sys.stderr)
+            continue
+        print(json.dumps(dataclasses.asdict(result)) if options.json else _row(result), flush=True)
+    return int(any(result.misses for result in results.values()))
+
+
+def _matching(name: str) -> list[Case]:
+    everything = (case for group in GROUPS.values() for case in group)
+    return GROUPS.get(name) or [case for case in everything if fnmatch.fnmatch(case.name, name)]
+
+
+def _import_everything() -> None:
+    """So that no side is timed while it imports."""
+    package = importlib.import_module("pyomo_dro")
+    own = [module.name for module in pkgutil.walk_packages(package.__path__, "pyomo_dro.")]
+    for name in [*own, "scipy.optimize", "scipy.special", "scipy.stats", "casadi", "rsome.dro"]:
+        if not name.endswith("__main__"):
+            importlib.import_module(name)
+    sys.modules["casadi"].load_nlpsol("ipopt")
+
+
+def _row(result: Result) -> str:
+    answer = ["" if result.value is None else f"{result.value:.8g}", result.note]
+    verdict = "missed: " + "; ".join(result.misses) if result.misses else result.undecided or "ok"
+    return _line(
+        [
+            result.name,
+            f"{result.seconds:.3g}",
+            f"{result.peak_mb:.0f}",
+            " ".join(filter(None, answer)),
+            "; ".join(map(_peer, result.peers)),
+            "" if result.ratio is None else f"{'≥ ' * result.at_least}{_times(result.ratio)}",
+            "" if result.target is None else _times(result.target),
+            ""
+            if result.growth is None
+            else "time {}, memory {}".format(*map(_times, result.growth)),
+            verdict,
+        ]
+    )
+
+
+def _times(ratio: float) -> str:
+    return f"{ratio:.{0 if ratio >= 10 else 2}f}x"
+
+
+def _peer(peer: PeerResult) -> str:
+    if peer.state == "failed":
+        return f"{peer.name} failed ({peer.error[:60]})"
+    text = f"{peer.name} {'> ' * (peer.state == 'capped')}{peer.seconds:.3g} s"
+    if peer.true_value is not None:
+        text += f" ({peer.true_value:.8g}{', wrong' * (peer.state == 'wrong')})"
+    return text
+
+
+def _line(cells: list[str] | tuple[str, ...]) -> str:
+    return "| " + " | ".join(" ".join(cell.replace("|", "/").split()) for cell in cells) + " |"
+
+
+if __name__ == "__main__":
+    sys.exit(main())
