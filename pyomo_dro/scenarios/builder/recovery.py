@@ -168,7 +168,7 @@ class _Recovery:
 
         numbers = fit.expressions([column.param for column in columns])
         writer = Writer(fit.form, numbers, variable_at)
-        rows = []
+        rows: list[Row] = []
         for key, is_equality in fit.form.shape.items():
             part: Any = key
             if part[0] == "row":
