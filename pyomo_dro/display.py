@@ -182,7 +182,8 @@ def _cells(
     """The header (none for a Series), the first rows, and a line on those left out."""
     shown = pd.DataFrame(table.iloc[:rows])
     body = [
-        [label_text(label), *map(text_of, values)] for label, *values in shown.itertuples(name=None)
+        [_short_label(label), *map(text_of, values)]
+        for label, *values in shown.itertuples(name=None)
     ]
     header = []
     if isinstance(table, pd.DataFrame):
@@ -190,6 +191,10 @@ def _cells(
         header = [corner, *map(label_text, table.columns)]
     more = len(table) - len(shown)
     return header, body, f"... and {more:,} more" if more else ""
+
+
+def _short_label(label: object) -> str:
+    return f"{label:.6g}" if isinstance(label, float) and abs(label) < 1e5 else label_text(label)
 
 
 def _printable(text: str) -> str:

@@ -7,6 +7,8 @@ from argparse import Namespace
 from collections.abc import Callable
 from typing import Any, TextIO
 
+from pyomo.core import TransformationFactory
+
 import pyomo_dro as dro
 from pyomo_dro.display import paragraph
 from pyomo_dro.errors import DROError, OptionError
@@ -15,6 +17,7 @@ from pyomo_dro.reports.job import ROWS, Job
 from pyomo_dro.reports.page import PAGE_SUFFIXES, price_of_robustness, write_page
 from pyomo_dro.reports.set_flags import NONE
 from pyomo_dro.reports.starter import write_starter
+from pyomo_dro.scenarios.declaration import record_of
 
 EFFORT = ("solver", "tol")
 SWEEP = ("sizes", "vary", "tail", *EFFORT)
@@ -60,7 +63,10 @@ def evaluate(job: Job) -> None:
     held_out, sets = job.held_out, job.sets(NONE if job.options.decision else None)
     if job.options.decision is None:
         decision = _solved(job, *sets)
-        job.tell(f"The decision: {decision.title()}")
+        used = " and ".join(
+            repr(one) for one in (decision.divergence, decision.perturbation) if one
+        )
+        job.tell(f"Solved with {used or 'no set'}: {decision.status}.")
     elif job.given("divergence", "perturbation"):
         raise OptionError("--decision is already solved, so a set does not apply. Keep one.")
     else:
@@ -132,8 +138,6 @@ def _interval(job: Job, divergence: Any = None) -> Any:
 
 def _ball_of_interval(job: Job) -> Any:
     """The divergence of l_n and u_n. A perturbation goes into the model, where intervals see it."""
-    from pyomo.core import TransformationFactory
-
     divergence, perturbation = job.sets(NONE)
     if perturbation is not None:
         TransformationFactory("dro.perturbation").apply_to(job.model, perturbation=perturbation)
@@ -148,8 +152,8 @@ def _performance(job: Job, samples: Any, decision: Any) -> Any:
 
 
 def _varied_sets(job: Job) -> tuple[Any, Any]:
-    sizes = job.options.sizes
-    return job.sets(NONE, size=max(sizes) if sizes else None)
+    sizes, default = job.options.sizes, NONE if record_of(job.model).applied else "kl"
+    return job.sets(default, size=max(sizes) if sizes else None)
 
 
 def _tuning(job: Job) -> Any:

@@ -20,6 +20,7 @@ from pyomo_dro.scenarios.declaration import record_of
 from pyomo_dro.scenarios.describe import describe
 from pyomo_dro.scenarios.files import read_samples
 from pyomo_dro.scenarios.problem import Model
+from pyomo_dro.sets.ball import number_within
 
 ROWS = 40  # a terminal has room for more than a notebook's summary
 READING = ("columns", "labels", "header", "decimal", "encoding", "sheet")
@@ -87,6 +88,8 @@ class Job:
 
     def sets(self, default: str | None = None, size: float | None = None) -> tuple[Any, Any]:
         """Unless the flags say otherwise, guard against the sampling error, if there is any."""
+        if self.options.confidence is not None:
+            number_within(self.options.confidence, "--confidence", 0.5, 1, below=True)
         model = self.model  # its file may define divergences of its own
         if default is None:
             named = self.given("divergence", "perturbation") or record_of(model).applied

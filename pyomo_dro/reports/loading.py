@@ -35,6 +35,10 @@ class Source:
                 f"There is no file {self.path}. Name a model file, or write a starter with "
                 "'pyomo-dro init'."
             )
+        if self.path.suffix.lower() in (".csv", ".tsv", ".xlsx", ".parquet"):
+            raise OptionError(
+                f"{self.path} is data, not a model. Pass MODEL.py --data {self.path}."
+            )
         if self.path.suffix.lower() != ".py":
             from pyomo_dro.scenarios.smps.model import read_smps
 

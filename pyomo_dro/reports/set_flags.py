@@ -11,6 +11,7 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from typing import Any
 
+import pyomo_dro as dro
 from pyomo_dro.errors import OptionError
 from pyomo_dro.sets.divergences import Divergence
 from pyomo_dro.sets.perturbations import Perturbation
@@ -34,9 +35,10 @@ def _descendants(base: type) -> Iterator[type]:
 
 
 def _is_usable(family: type) -> bool:
-    """A class that only others derive from takes no size."""
+    """Not an internal class, nor one that only others derive from, which takes no size."""
+    internal = family.__module__.startswith("pyomo_dro.") and family.__name__ not in dro.__all__
     takes_size = any(p.kind is p.POSITIONAL_OR_KEYWORD for p in _parameters(family).values())
-    return not family.__name__.startswith("_") and (takes_size or not family.__subclasses__())
+    return not internal and (takes_size or not family.__subclasses__())
 
 
 def _typed_name(family: type) -> str:
@@ -62,7 +64,7 @@ def add_set_flags(parser: ArgumentParser, taken: set[str]) -> None:
             for parameter in _parameters(family):
                 users.setdefault(parameter, []).append(name)
     for parameter, names in users.items():
-        if _flag(parameter) not in taken:
+        if _flag(parameter) not in taken and parameter not in BASES:
             group.add_argument(
                 _flag(parameter),
                 dest=_PREFIX + parameter,
