@@ -100,7 +100,8 @@ def text_of(value: object) -> str:
     if isinstance(value, float | np.floating):
         if math.isnan(value):
             return "n/a"
-        return f"{value:,.0f}" if 999_999.5 <= abs(value) < 1e15 else f"{value + 0.0:,.6g}"
+        number = float(value) + 0.0
+        return f"{number:,.0f}" if 999_999.5 <= abs(number) < 1e15 else f"{number:,.6g}"
     if isinstance(value, tuple | list):
         return "[" + ", ".join(map(text_of, value)) + "]"
     return "n/a" if value is None else str(value)

@@ -29,6 +29,7 @@ def families(base: type) -> dict[str, type]:
 
 
 def _descendants(base: type) -> Iterator[type]:
+    family: type
     for family in base.__subclasses__():
         yield family
         yield from _descendants(family)

@@ -1,0 +1,74 @@
+"""Every `python` and `sh` block of the README and the manual runs, and every link leads somewhere.
+
+A page's blocks run in order, in a scratch folder that holds a copy of models/. Its Python blocks
+share one namespace. A block that installs something, or runs the tests or the benchmarks, is
+fenced as `bash` and is not run here.
+"""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+import textwrap
+from pathlib import Path
+from types import ModuleType
+
+import pytest
+
+import pyomo_dro as dro
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+BLOCK = re.compile(r"^( *)```(\w*)\n(.*?)^\1```$", re.MULTILINE | re.DOTALL)
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+
+
+@pytest.fixture
+def scratch(tmp_path, monkeypatch):
+    shutil.copytree(ROOT / "models", tmp_path / "models")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("PATH", sysconfig.get_path("scripts"), prepend=os.pathsep)
+    monkeypatch.setenv("MPLBACKEND", "agg")
+    yield tmp_path
+    for name, module in list(sys.modules.items()):
+        if str(vars(module).get("__file__")).startswith(str(tmp_path)):
+            del sys.modules[name]
+
+
+@each_page
+def test_blocks_run(page, scratch, monkeypatch):
+    text = page.read_text(encoding="utf-8")
+    module = ModuleType("docs_page")
+    monkeypatch.setitem(sys.modules, module.__name__, module)
+    for block in BLOCK.finditer(text):
+        language, code = block[2], textwrap.dedent(block[3])
+        line = text.count("\n", 0, block.start(3))
+        assert language in ("python", "sh", "bash", "text"), f"line {line}: name the language"
+        if language == "python":
+            exec(compile("\n" * line + code, str(page), "exec"), vars(module))
+        elif language == "sh":
+            done = subprocess.run(["sh", "-ec", code], capture_output=True, text=True, timeout=600)
+            assert done.returncode == 0, f"line {line}:\n{code}\n{done.stderr}"
+
+
+def prose(page):
+    return BLOCK.sub("", page.read_text(encoding="utf-8"))
+
+
+@each_page
+def test_links_lead_somewhere(page):
+    text = re.sub(r"`[^`\n]*`", "", prose(page))
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", prose(target), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+def test_api_page_lists_every_public_name():
+    text = (ROOT / "docs/api.md").read_text(encoding="utf-8")
+    assert [name for name in dro.__all__ if not re.search(rf"`(dro\.)?{name}\b", text)] == []
