@@ -12,7 +12,7 @@ from benchmarks.timing import Answer, Side, Timing, timed
 AGREEMENT = 1e-5  # a peer this close to our value is right; every side is asked for 1e-6
 PAST_TARGET = 1.25  # a peer is stopped this far beyond the target ratio
 LEAST_CAP = 0.5
-OUR_CAP = 300.0
+JUDGE_CAP = 300.0
 MOST_GROWTH = 12.0
 
 
@@ -26,6 +26,7 @@ class Case:
     # The true worst case of a decision. Without it, each side's own value is taken on trust.
     judge: Callable[[Any, Any], float] | None = None
     known: float | None = None  # a published value, to the digits given
+    cap: float = 90.0  # seconds for our side
     memory_mb: float | None = None
     tenth: str | None = None  # the same case with a tenth of the samples
 
@@ -62,11 +63,11 @@ class Result:
 def compare(case: Case, earlier: dict[str, Result], longest: float, ours_only: bool) -> Result:
     """`longest` is the most seconds that a peer gets."""
     instance = case.instance()
-    ours = timed(case.ours, instance, OUR_CAP)
+    ours = timed(case.ours, instance, case.cap)
     answer = ours.answer
     result = Result(case.name, ours.seconds, ours.peak_mb, ours.added_mb, answer.value, answer.note)
     if ours.error or ours.capped:
-        result.misses.append(ours.error or "did not finish")
+        result.misses.append(ours.error or f"not done in {case.cap:g} s")
         return result
     if case.peers and not ours_only:
         _race(case, instance, result, longest)
@@ -113,7 +114,7 @@ def _peer(case: Case, instance: Any, side: Side, timing: Timing, ours: Result) -
 
 def _judged(case: Case, instance: Any, answer: Answer) -> float:
     judge = Side("judge", lambda given: Answer(case.judge(given, answer.decision)))
-    value = timed(judge, instance, OUR_CAP, repeats=1).answer.value
+    value = timed(judge, instance, JUDGE_CAP, repeats=1).answer.value
     return math.nan if value is None else value
 
 

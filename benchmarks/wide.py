@@ -20,6 +20,7 @@ from benchmarks.targets import CHI_SQUARE, KL, RHO
 from benchmarks.timing import Answer, Side
 from models import cvar, facility_location, lasso, mean_cvar, service_level
 
+CAP = 10.0
 TINY = 20
 VECTORISED, COPIED = 2000, 100  # usual sizes, for routes that do not copy a scenario, and that do
 EPS, ITEMS = 2.0, 3
@@ -31,7 +32,7 @@ def sized(
 ) -> Iterator[Case]:
     for n in sorted({min(TINY, usual), usual, 10 * usual}):
         tenth = f"{name}-{usual}" if n > usual >= VECTORISED else None
-        yield Case(f"{name}-{n}", partial(kind, n), ours, rivals, judge=judge, tenth=tenth)
+        yield Case(f"{name}-{n}", partial(kind, n), ours, rivals, judge=judge, cap=CAP, tenth=tenth)
 
 
 class Example(Instance):
