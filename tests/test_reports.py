@@ -184,6 +184,13 @@ def test_many_samples_are_thinned_but_keep_the_extremes():
     assert ratios.max() == pytest.approx(solution.weights.max() * 20_000)
 
 
+@pytest.mark.parametrize("outcomes", [[1e6, 1e6 + 1e-10], [0.0, 0.0], [math.inf, math.inf]])
+def test_outcomes_with_no_spread(results, outcomes):
+    odd = {"outcomes": pd.Series(outcomes), "probabilities": pd.Series([0.5, 0.5])}
+    heights = drawn(dro.plot_outcomes, dataclasses.replace(results[dro.Performance], **odd))
+    assert heights["own samples"].get_data().values.max() == np.isfinite(outcomes).all()
+
+
 def test_a_plot_of_the_wrong_result_is_refused(results):
     with pytest.raises(dro.OptionError, match="takes a Frontier"):
         dro.plot_frontier(results[dro.Solution])

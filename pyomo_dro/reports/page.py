@@ -40,8 +40,8 @@ section { display: flex; flex-wrap: wrap; gap: 1rem 2.5rem; align-items: flex-st
           border-top: 1px solid #d5dae1; padding: 1.5rem 0; }
 .result { flex: 1 1 auto; min-width: 0; }
 .result p { width: 0; min-width: min(100%, 42rem); }
-.plots { flex: 0 1 36rem; }
-img { width: 100%; }
+.plots { flex: 1 1 26rem; max-width: 36rem; }
+img { width: 100%; margin-bottom: 0.75rem; }
 table { display: block; max-width: 100%; max-height: 30rem; width: fit-content; overflow: auto;
         border-collapse: collapse; font-size: 0.95rem; font-variant-numeric: tabular-nums; }
 th, td { padding: 0.15rem 0.75rem; text-align: right; white-space: nowrap; }
@@ -127,10 +127,10 @@ def price_of_robustness(parts: Sequence[Any]) -> list[str]:
 def _drawings(result: Result, parts: Sequence[Any], model: Model) -> list[Callable[..., Any]]:
     drawings: list[Callable[..., Any]] = []
     if isinstance(result, Solution):
-        if not result.weights.equals(result.probabilities):
+        if result.divergence is not None:
             drawings.append(plots.plot_weights)
         drawings.append(plots.plot_outcomes)
-        if result.worst_samples is not None and model is not None:
+        if model is not None and result.worst_samples is not None:
             drawings.append(partial(plots.plot_moves, model=model))
     elif isinstance(result, Performance):
         drawings.append(plots.plot_outcomes)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from pyomo_dro.arrays import Ints
+from pyomo_dro.arrays import Floats, Ints
 from pyomo_dro.display import label_text
 from pyomo_dro.errors import DROError, OptionError
 from pyomo_dro.inference.coverage import Coverage
@@ -49,8 +49,7 @@ def plot_weights(solution: Solution, *, ax: Axes | None = None) -> Axes:
         ax.axhline(1, color=NOMINAL, label="nominal")
         ratios = worst[shown] / nominal[shown]
         ax.plot(solution.outcomes.iloc[shown], ratios, ".", color=WORST, label="worst case")
-        ax.set(xlabel="outcome of the scenario", ylabel="probability, as a multiple of the nominal")
-        ax.set_ylim(bottom=min(ax.get_ylim()[0], 0))
+        ax.set(xlabel="outcome of the scenario", ylabel="probability / nominal probability")
     return _finished(ax, "Where the worst case puts its weight")
 
 
@@ -59,19 +58,18 @@ def plot_outcomes(result: Solution | Performance, *, ax: Axes | None = None) -> 
     ax = _axes(ax, result, Solution, Performance)
     outcomes, nominal = result.outcomes.to_numpy(), result.probabilities.to_numpy()
     finite = np.isfinite(outcomes)
-    edges = np.histogram_bin_edges(outcomes[finite], int(np.clip(math.sqrt(finite.sum()), 15, 50)))
+    edges = _bin_edges(outcomes[finite])
 
     def histogram(weights: Any, **style: Any) -> None:
         ax.stairs(np.histogram(outcomes[finite], edges, weights=weights[finite])[0], edges, **style)
 
     if isinstance(result, Solution):
-        moved = result.worst_samples is not None
-        name = "moved samples" if moved else "nominal"
+        name = "nominal" if result.perturbation is None else "moved samples"
         histogram(nominal, fill=True, color=NOMINAL, alpha=0.35, label=name)
         _mark(ax, result.nominal, "nominal mean", NOMINAL)
-        if reweighted := not result.weights.equals(result.probabilities):
+        if result.divergence is not None:
             histogram(result.weights.to_numpy(), color=WORST, linewidth=1.6, label="worst case")
-        if reweighted or moved:
+        if result.is_robust:
             _mark(ax, result.value, "worst-case mean", WORST)
     else:
         colour = NOMINAL if result.in_sample else HELD_OUT
@@ -82,6 +80,14 @@ def plot_outcomes(result: Solution | Performance, *, ax: Axes | None = None) -> 
     left_out = "" if finite.all() else f" ({(~finite).sum():,} infeasible ones not shown)"
     ax.set(xlabel="outcome" + left_out, ylabel="probability")
     return _finished(ax, "Outcomes of the decision")
+
+
+def _bin_edges(values: Floats) -> Floats:
+    low, high = (values.min(), values.max()) if len(values) else (0.0, 0.0)
+    if high - low <= 1e-9 * abs(high):  # equal but for rounding
+        margin = 0.01 * abs(high) or 1.0
+        return np.linspace(low - margin, high + margin, 16)
+    return np.linspace(low, high, int(np.clip(math.sqrt(len(values)), 15, 50)) + 1)
 
 
 def plot_moves(
@@ -186,7 +192,7 @@ def plot_profile(
         ax.axvspan(*band, color=NEUTRAL, alpha=0.15, linewidth=0, label=name)
     ax.set_ylim(bottom=0)
     ax.set(xlabel=f"true {profile.subject}, θ", ylabel="n Rₙ(θ)")
-    return _finished(ax, f"Evidence against each value of the {profile.subject}")
+    return _finished(ax, f"Evidence against each value of the {profile.subject}", "upper center")
 
 
 def plot_coverage(coverage: Coverage, *, ax: Axes | None = None) -> Axes:
@@ -196,11 +202,13 @@ def plot_coverage(coverage: Coverage, *, ax: Axes | None = None) -> Axes:
     names = {"default": "default", "dgn": "[l_n, u_n]", "normal": "normal"}
     colours = {"default": NOMINAL, "dgn": WORST, "normal": HELD_OUT}
     dashes = {"both": "o-", "lower": "^--", "upper": "v:"}
-    for (side, method), rows in table.groupby(["side", "method"], sort=False):
+    groups = table.groupby(["side", "method"], sort=False)
+    for place, ((side, method), rows) in enumerate(groups):
+        share, error = 100 * rows["coverage"], 200 * rows["standard_error"]
         ax.errorbar(
-            rows["n"],
-            100 * rows["coverage"],
-            200 * rows["standard_error"],
+            rows["n"] * 1.025 ** (place - (len(groups) - 1) / 2),  # side by side, not overlaid
+            share,
+            [error.clip(upper=share), error.clip(upper=100 - share)],
             fmt=dashes[side],
             capsize=3,
             color=colours[method],
@@ -227,11 +235,11 @@ def _axes(ax: Axes | None, result: object, *kinds: type) -> Axes:
     return pyplot.subplots(figsize=SIZE, layout="constrained")[1]
 
 
-def _finished(ax: Axes, title: str) -> Axes:
+def _finished(ax: Axes, title: str, legend: Any = "best") -> Axes:
     ax.set_title(title)
     ax.spines[["top", "right"]].set_visible(False)
     if ax.get_legend_handles_labels()[0]:
-        ax.legend(fontsize="small", edgecolor="none")
+        ax.legend(loc=legend, fontsize="small", edgecolor="none")
     return ax
 
 
