@@ -54,7 +54,7 @@ def test_sizes():
     assert Jeffreys(rho=3).sized(10).radius == pytest.approx(0.3, rel=1e-9)
     assert dro.CVaR(0.5).resized(0.1) == dro.CVaR(0.1) != dro.CVaR(0.2)
     assert [ball.has_size for ball in (dro.KL(), dro.KL(0), dro.CVaR(1))] == [False, True, True]
-    assert repr(dro.CressieRead(3, rho=2)) == "CressieRead(k=3.0, rho=2.0)"
+    assert repr(dro.CressieRead(3, rho=2)) == "CressieRead(k=3, rho=2)"
 
 
 def test_empirical_likelihood_matches_statsmodels():

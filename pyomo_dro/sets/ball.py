@@ -109,15 +109,22 @@ class Divergence:
     def name(self) -> str:
         return type(self).__name__
 
+    @property
+    def _settings(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name[0] != "_"}
+
     def __repr__(self) -> str:
-        shown = (f"{name}={value!r}" for name, value in vars(self).items() if name[0] != "_")
+        shown = (
+            f"{name}={value:.6g}" if isinstance(value, float) else f"{name}={value!r}"
+            for name, value in self._settings.items()
+        )
         return f"{self.name}({', '.join(shown)})"
 
     def __eq__(self, other: object) -> bool:
-        return type(other) is type(self) and repr(other) == repr(self)
+        return type(other) is type(self) and other._settings == self._settings
 
     def __hash__(self) -> int:
-        return hash(repr(self))
+        return hash((type(self), self.radius))
 
     @property
     def curvature(self) -> float:

@@ -33,6 +33,14 @@ MISSING = (
     "'idaes get-extensions'; or run 'pip install pyomo-dro[ipopt]', which uses CasADi's."
 )
 
+# Small errors in each of many scenarios add up, so the tolerances are tighter than Ipopt's.
+_ACCURATE: dict[str, Any] = {
+    "tol": 1e-9,
+    "acceptable_tol": 1e-7,
+    "bound_relax_factor": 1e-10,
+    "honor_original_bounds": "yes",
+}
+
 # Ipopt's own scaling only ever shrinks an objective, and some of its tolerances ignore that
 # scaling. These make the result the same in any units.
 _UNIT_FREE = {
@@ -153,7 +161,7 @@ def _write(model: Any, path: Path) -> Any:
 
 
 def _default_options(model: Any, written: Any) -> dict[str, Any]:
-    options: dict[str, Any] = {"tol": 1e-9, "acceptable_tol": 1e-7, "honor_original_bounds": "yes"}
+    options = dict(_ACCURATE)
     applied = record_of(model).applied
     # Only these objectives surely have a gradient, at any start, that shows their units.
     if (applied and applied.divergence is not None) or any(
