@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import math
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
+from pyomo_dro.arrays import Floats
 from pyomo_dro.inference.calibration import calibrate, whole_number
 from pyomo_dro.inference.coupled import CoupledSearch
-from pyomo_dro.inference.crossfit import HeldOut, cross_fit
+from pyomo_dro.inference.crossfit import cross_fit
 from pyomo_dro.inference.fitting import Fitter
 from pyomo_dro.inference.search import End, Search, default_starts
 from pyomo_dro.sets.ball import Divergence
@@ -18,7 +19,7 @@ from pyomo_dro.sets.ball import Divergence
 # Where held-out losses are far above the sample optimum, that optimum is itself far below the
 # truth. The lower end then gives back this share of the optimism beyond these standard errors.
 CREDIT_SHARE = 0.5
-CREDIT_FROM = 1.5
+CREDIT_FROM = 2.0
 
 
 class Bounds:
@@ -33,10 +34,15 @@ class Bounds:
             starts = default_starts(fitter.count)
         kind = CoupledSearch if fitter.problem.expectations else Search
         self.search = kind(fitter, whole_number(starts, "starts", 0))
-        self._ends: dict[tuple[int, Divergence], End] = {}
-        low = self.lowest(ball).fit
-        self._fits = [fitter.average] if low is None else [fitter.average, low]
-        self.calibration = calibrate(fitter.problem, block_length, *(f.losses for f in self._fits))
+        low = self.search.lowest(ball)
+        self.calibration = calibrate(fitter.problem, block_length, *self._series(low))
+        self.held_out, fits = cross_fit(fitter, self.calibration)
+        if isinstance(self.search, Search) and low.fit is not None:
+            low = self.search.lowest(ball, hints=fits)
+        self._ends = {(-1, ball): low}
+
+    def _series(self, low: End) -> list[Floats]:
+        return [fit.losses for fit in (self.fitter.average, low.fit) if fit is not None]
 
     def lowest(self, ball: Divergence) -> End:
         if (-1, ball) not in self._ends:
@@ -47,10 +53,6 @@ class Bounds:
         if (1, ball) not in self._ends:
             self._ends[1, ball] = self.search.highest(ball)
         return self._ends[1, ball]
-
-    @cached_property
-    def held_out(self) -> list[HeldOut]:
-        return cross_fit(self.fitter, self.calibration) if self.calibration.size > 1 else []
 
     @cached_property
     def optimism(self) -> float:
@@ -67,10 +69,13 @@ class Bounds:
         return CREDIT_SHARE * max(self.optimism / error - CREDIT_FROM, 0.0) if error > 0 else 0.0
 
     def lower(self, tail: float) -> float:
-        if self.lowest(self.ball).fit is None:
+        low = self.lowest(self.ball)
+        if low.fit is None:
             return -math.inf
-        calibration, q = self.calibration, self.fitter.q
-        return min(calibration.lower(f.losses, q, tail, credit=self.credit) for f in self._fits)
+        bound = partial(
+            self.calibration.lower, weights=self.fitter.q, tail=tail, credit=self.credit
+        )
+        return min(map(bound, self._series(low)))
 
     def upper(self, tail: float) -> float:
         """No decision beats the optimum, so a bound on its held-out losses bounds the optimum.

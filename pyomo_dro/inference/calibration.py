@@ -20,8 +20,10 @@ from pyomo_dro.sets.divergences import EmpiricalLikelihood
 SIDES = ("both", "lower", "upper")
 
 # A bound misses when the sample has not yet seen its long tail, and such a sample shows only a
-# little skewness. So the allowance, in standard errors times sqrt(n), is full at a skewness of 1.
+# little skewness. So a little counts for much, and more than FULL_SKEWNESS for no more: the bound
+# moves out by SKEW_ALLOWANCE * skewness / sqrt(n) standard errors.
 SKEW_ALLOWANCE = 4.0
+FULL_SKEWNESS = 1.5
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,8 @@ class Calibration:
         errors = -float(stdtrit(max(freedom, 1.0), tail))
         errors -= min(credit, errors / 2)
         if skew:
-            errors += SKEW_ALLOWANCE * min(max(skewness(losses, weights), 0), 1) / math.sqrt(size)
+            seen = min(max(skewness(losses, weights), 0), FULL_SKEWNESS)
+            errors += SKEW_ALLOWANCE * seen / math.sqrt(size)
         return EmpiricalLikelihood(rho=errors**2).sized(size).worst(losses, weights).value
 
     def lower(self, losses: Floats, weights: Floats, tail: float, *, credit: float = 0) -> float:

@@ -167,7 +167,7 @@ def _listed(given: Any, name: str) -> list[Any]:
     return listed
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)  # joblib hashes it
 class _Study:
     """All that a worker needs."""
 

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+import contextlib
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from pyomo_dro.arrays import Floats
 from pyomo_dro.errors import InfeasibleError, UnboundedError
 from pyomo_dro.inference.calibration import Calibration
-from pyomo_dro.inference.fitting import Fitter
+from pyomo_dro.inference.fitting import Fit, Fitter
 
 # Halves and not tenths: when several decisions are about equally good, ten folds agree on the
 # one that was lucky in the whole sample, and their held-out losses keep much of its optimism.
@@ -43,7 +44,10 @@ def fold_masses(
     folds = min(folds, int(units.sum()))
     masses = np.zeros((folds, len(q)))
     for k in range(folds):
-        taken = rng.multivariate_hypergeometric(left, int(left.sum()) // (folds - k))
+        total = int(left.sum())
+        # The default method takes time for each scenario; this one for each observation.
+        method: Any = "count" if total <= 4 * len(left) else "marginals"
+        taken = rng.multivariate_hypergeometric(left, total // (folds - k), method=method)
         left -= taken
         masses[k, used] = q[used] * (taken / units)[groups]
     return masses
@@ -61,27 +65,27 @@ def pooled(losses: Floats, masses: Floats) -> HeldOut:
     return HeldOut(losses.T[own], masses.T[own])
 
 
-def cross_fit(fitter: Fitter, calibration: Calibration) -> list[HeldOut]:
-    """One entry for each random split; none if a part of the samples has no optimum."""
+def cross_fit(fitter: Fitter, calibration: Calibration) -> tuple[list[HeldOut], list[Fit]]:
+    """The losses of each random split, and all the fits; none if some fold has no optimum."""
+    if calibration.size <= 1:
+        return [], []
     if not fitter.problem.decisions and not fitter.problem.expectations:
-        return [HeldOut(fitter.average.losses, fitter.q)]
+        return [HeldOut(fitter.average.losses, fitter.q)], []
     rng = np.random.default_rng(0)
     # Half of the samples may leave the problem unbounded where nine tenths do not.
     for folds, splits in ((2, SPLITS), (MANY_FOLDS, 1)):
-        try:
-            return [
-                _held_out(fitter, fold_masses(fitter.q, calibration, folds, rng))
-                for _ in range(splits)
-            ]
-        except (InfeasibleError, UnboundedError):
-            continue
-    return []
+        held_out, every = [], []
+        with contextlib.suppress(InfeasibleError, UnboundedError):
+            for _ in range(splits):
+                masses = fold_masses(fitter.q, calibration, folds, rng)
+                fits = [_fit_without(fitter, masses, fold) for fold in range(len(masses))]
+                held_out.append(pooled(np.array([fit.losses for fit in fits]), masses))
+                every += fits
+            return held_out, every
+    return [], []
 
 
-def _held_out(fitter: Fitter, masses: Floats) -> HeldOut:
-    losses = np.empty_like(masses)
-    for fold in range(len(masses)):
-        weights = training(masses, fold)
-        among = (weights > 0) | (fitter.q == 0)
-        losses[fold] = fitter.fit(weights, fitter.rough, fitter.average.x, among).losses
-    return pooled(losses, masses)
+def _fit_without(fitter: Fitter, masses: Floats, fold: int) -> Fit:
+    weights = training(masses, fold)
+    among = (weights > 0) | (fitter.q == 0)
+    return fitter.fit(weights, fitter.rough, fitter.average.x, among)

@@ -26,15 +26,26 @@ def choose_block_length(losses: Floats) -> int:
     before = np.cumsum(correlations**2) - correlations**2
     thresholds = -ndtri(0.01 / lags) * np.sqrt((1 + 2 * before) / n)
     thresholds[0] = 2 / math.sqrt(n)
-    significant = np.flatnonzero(correlations > thresholds)
-    if not len(significant):
+    significant = correlations > thresholds
+    if not significant.any():
         return 1
-    last = int(significant[-1]) + 1
+    # From the strongest lag, such as a season's, to the end of its run.
+    last = int(np.argmax(correlations * significant)) + 1
+    while last < lags and significant[last]:
+        last += 1
     kept = np.maximum(correlations[: 2 * last], 0)
     reach = 2 * (np.arange(1, len(kept) + 1) @ kept) / (1 + 2 * kept.sum())
     # Twice the length that best estimates the variance: bias costs an interval more than noise.
-    length = 2 * (1.5 * reach**2 * n) ** (1 / 3)
-    return min(max(math.ceil(length), 2 * last), longest)
+    length = max(math.ceil(2 * (1.5 * reach**2 * n) ** (1 / 3)), 2 * last)
+    while length < longest and _blocks_correlate(losses, length):
+        length *= 2
+    return min(length, longest)
+
+
+def _blocks_correlate(losses: Floats, length: int) -> bool:
+    count = len(losses) // length
+    means = losses[: count * length].reshape(count, length).mean(axis=1)
+    return bool(np.ptp(means) > 0 and _autocorrelations(means, 1)[0] > 2 / math.sqrt(count))
 
 
 def variance_inflation(losses: Floats, weights: Floats, length: int) -> float:

@@ -47,6 +47,7 @@ class Performance(Result):
     expectations: dict[str, float]  # the left-hand side of each expectation constraint
     violated: list[str]
     outcomes: pd.Series
+    probabilities: pd.Series
     in_sample: bool
     block_length: int
 
@@ -80,7 +81,7 @@ class Performance(Result):
         return notes
 
     def to_frame(self) -> pd.DataFrame:
-        return self.outcomes.to_frame()
+        return self.outcomes.to_frame().assign(probability=self.probabilities.to_numpy())
 
 
 def evaluate(
@@ -136,6 +137,7 @@ def evaluate(
         expectations=expectations,
         violated=violated,
         outcomes=pd.Series(sense * found.losses, problem.labels, name="outcome"),
+        probabilities=pd.Series(q, problem.labels, name="probability"),
         in_sample=samples is None,
         block_length=calibration.block_length,
     )

@@ -55,7 +55,7 @@ class Fitter:
         self.count = problem.sample_size or float(np.count_nonzero(self.q))
         error = spread(*supported(self.average.losses, self.q)) / math.sqrt(self.count)
         # The size against which the optimizer measures its gap, whatever the weights.
-        self.scale = abs(self.average.value + self.q @ self.baseline) + 3 * error
+        self.scale = abs(self.average.value + float(self.q @ self.baseline)) + 3 * error
         self.rough = max(ROUGH * error / self.scale, FINEST) if error > 0 else self.tol
         if self.rough < self.tol:  # a large constant in the objective would hide the noise
             self.tol = self.rough

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -91,7 +90,7 @@ def frontier(
                 row |= _columns(test.problem, losses, tail, headings)
         rows.append(row | {"status": point.status})
         decisions.append(named)
-    if all(math.isnan(row["value"]) for row in rows):
+    if all("nominal" not in row for row in rows):
         raise unsolvable(rows[0]["status"])
     index = pd.Index(sweep.sizes, name="size")
     table = pd.DataFrame(rows, index, max(map(list, rows), key=len))

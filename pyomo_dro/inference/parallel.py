@@ -30,10 +30,24 @@ def run_jobs(
     if client is not None:
         if not hasattr(client, "scheduler_info"):
             raise OptionError(f"client must be a dask.distributed.Client, not {client!r}.")
+        _check_travels(function)
         backend, n_jobs = joblib.parallel_config(backend="dask", client=client), -1
     with backend, joblib.Parallel(n_jobs, return_as="generator") as parallel:
         results = parallel(joblib.delayed(function)(job) for job in jobs)
         return list(counted(results, len(jobs), label, progress))
+
+
+def _check_travels(function: Any) -> None:
+    """On Dask, joblib waits for ever for a job that could not be sent."""
+    from distributed.protocol import pickle
+
+    try:
+        pickle.dumps(function)
+    except Exception as error:
+        raise OptionError(
+            f"The model, sampler or solver cannot be sent to the cluster: {error}. Name the solver "
+            "by a string, keep open files and locks out of the model, or leave client= out."
+        ) from error
 
 
 def counted(items: Iterable[T], total: int, label: str, progress: bool | None) -> Iterable[T]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -15,18 +16,21 @@ from pyomo_dro.sets.ball import Divergence
 Proof: TypeAlias = Literal["proven", "local", "bound"]
 
 MOST_STEPS = 200
-SMALL = 30  # samples; up to here every start is followed at the full tolerance
+SMALL = 60  # samples; up to here every start is followed, and beyond it only one that leads
+LOOSE = 20  # times the rough tolerance, for a start that only has to find another decision
+FEWEST_STARTS = 3
+LEADERS = 4
 
 
 class End(NamedTuple):
     value: float
     proof: Proof
-    fit: Fit | None = None  # the decision behind a finite value
+    fit: Fit | None = None  # at the low end, if it is finite: the decision to calibrate on
 
 
 def default_starts(count: float) -> int:
     """Local minima draw together as the ball shrinks, so large samples need few starts."""
-    return int(np.clip(24 * (20 / count) ** 1.5, 1, 24))
+    return int(np.clip(24 * (20 / count) ** 1.5, FEWEST_STARTS, 24))
 
 
 def scattered(weights: Floats, power: float, rng: np.random.Generator) -> Floats:
@@ -36,52 +40,61 @@ def scattered(weights: Floats, power: float, rng: np.random.Generator) -> Floats
 
 
 class Search:
-    """Both ends for a problem without expectation constraints. It keeps the decisions it meets."""
+    """Both ends for a problem without expectation constraints."""
 
     def __init__(self, fitter: Fitter, starts: int) -> None:
         self.fitter = fitter
         self.starts = starts
-        self.known = [fitter.average]
-        self.explored = False
+        self.runs: dict[Divergence, _Descents] = {}
 
     def highest(self, ball: Divergence) -> End:
         """The robust optimum. It equals the greatest value if the problem is convex."""
         fitter = self.fitter
         optimum = fitter.minimise(ball, fitter.q, fitter.tol, fitter.average.x)
-        fit = Fit(optimum.x, optimum.value, optimum.losses, optimum.weights, optimum.terms)
         exact = optimum.status == "optimal" and (ball.is_point or not fitter.has_integers)
-        return End(optimum.value, "proven" if exact else "bound", fit)
+        return End(optimum.value, "proven" if exact else "bound")
 
-    def lowest(self, ball: Divergence) -> End:
-        """Alternate between the decision and the weights. The first call tries many starts."""
+    def lowest(self, ball: Divergence, hints: Sequence[Fit] = ()) -> End:
+        """Alternate between the decision and the weights.
+
+        The first ball gets many starts, and later ones begin from the best decisions found there.
+        """
         fitter = self.fitter
-        run = _Descents(fitter, ball)
-        try:
-            for fit in self.known:
+        first = next(iter(self.runs.values()), None)
+        if ball not in self.runs:
+            hints = [fitter.average, *hints, *(first.leaders if first else [])]
+        run = self.runs.setdefault(ball, _Descents(fitter, ball))
+        for fit in hints:
+            if np.isfinite(fit.losses).all():
                 run.visit(fit)
-            if fitter.problem.decisions and not ball.is_point:
-                if not self.explored:
-                    self.explored = True
+        settled = not fitter.problem.decisions or ball.is_point
+        try:
+            if not settled:
+                if first is None:
                     self._explore(run)
                 run.polish()
         except UnboundedError:  # under weights inside the ball
             return End(-math.inf, "proven")
-        self.known.append(run.best)
-        settled = not fitter.problem.decisions or ball.is_point
         proven = settled and fitter.statuses == {"optimal"}
-        return End(run.best.value, "proven" if proven else "local", run.best)
+        # A decision whose loss never varies says nothing about how far the value could fall.
+        telling = next((fit for fit in run.leaders if np.ptp(fit.losses) > 0), run.best)
+        return End(run.best.value, "proven" if proven else "local", telling)
 
     def _explore(self, run: _Descents) -> None:
-        """Half of the starts lie far apart, and the others close to the best so far."""
+        """Some starts lie far apart, and the others close to the best so far."""
         q, rng = self.fitter.q, np.random.default_rng(0)
-        run.descend(run.best)
-        if self.starts:
-            run.start(run.ball.worst(run.best.losses, q).weights)
-        for k in range(self.starts - 1):
-            if k < self.starts * 0.4:
-                run.start(scattered(q, (4, 2)[k % 2], rng))
+        if run.is_small:
+            run.descend(run.best)
+        else:
+            run.polish()
+        far = min(max(round(0.4 * self.starts), FEWEST_STARTS), self.starts)
+        for k in range(self.starts):
+            if k < far:
+                run.start(scattered(q, 2 if k % 3 == 2 else 4, rng))
+            elif k == far:
+                run.start(run.ball.worst(run.best.losses, q).weights)
             else:
-                run.start(scattered((run.best.weights * 50 + q) / 51, (1, 1, 0.5)[k % 3], rng))
+                run.start(scattered(0.98 * run.best.weights + 0.02 * q, (1, 1, 0.5)[k % 3], rng))
 
 
 class _Descents:
@@ -90,44 +103,49 @@ class _Descents:
     def __init__(self, fitter: Fitter, ball: Divergence) -> None:
         self.fitter = fitter
         self.ball = ball
-        self.tol = fitter.tol if fitter.count <= SMALL else fitter.rough
-        self.best = fitter.average._replace(value=math.inf)
+        self.is_small = fitter.count <= SMALL
+        self.leaders: list[Fit] = []  # the best few decisions, in order
         self.followed: list[float] = []
+        self.polished = math.inf
+
+    @property
+    def best(self) -> Fit:
+        return self.leaders[0]
 
     def visit(self, fit: Fit) -> Fit:
         extreme = self.ball.worst(-fit.losses, self.fitter.q)
         fit = fit._replace(value=-extreme.value, weights=extreme.weights)
-        if fit.value < self.best.value:
-            self.best = fit
+        if not self._is_among(fit, [leader.value for leader in self.leaders]):
+            self.leaders = sorted([*self.leaders, fit], key=lambda each: each.value)[:LEADERS]
         return fit
 
     def start(self, weights: Floats) -> None:
+        fitter = self.fitter
+        tol = fitter.rough * (1 if self.is_small else LOOSE)
         try:
-            fit = self.fitter.fit(weights, self.fitter.rough, self.best.x)
-        except UnboundedError:  # these weights may lie outside the ball, so it proves nothing
-            return
-        self.descend(self.visit(fit))
+            fit = fitter.fit(weights, tol, self.best.x)
+        except UnboundedError:  # that proves nothing until the weights lie inside the ball
+            ratios = weights / np.where(fitter.q > 0, fitter.q, 1)
+            fit = fitter.fit(self.ball.worst(np.log(ratios + 1e-3), fitter.q).weights, tol)
+        fit = self.visit(fit)
+        if self.is_small:
+            self.descend(fit)
 
     def descend(self, fit: Fit) -> None:
-        close = 1e-12 * self.fitter.scale
-        # A value met before means a decision met before, whose path is known.
-        while len(self.followed) < 10 * MOST_STEPS and not any(
-            abs(fit.value - value) <= close for value in self.followed
-        ):
+        """Follow this start until it stops gaining, or joins a path that was followed before."""
+        for _ in range(MOST_STEPS):
+            if self._is_among(fit, self.followed):
+                return
             self.followed.append(fit.value)
-            before, fit = fit, self._step(fit, self.tol)
-            if before.value - fit.value <= self.tol * self.fitter.scale:
+            before, fit = fit, self.visit(self.fitter.fit(fit.weights, self.fitter.tol, fit.x))
+            if before.value - fit.value <= self.fitter.tol * self.fitter.scale:
                 return
 
     def polish(self) -> None:
-        fitter = self.fitter
-        if self.tol == fitter.tol and self.best.value in self.followed:
-            return
-        for _ in range(MOST_STEPS):
-            before = self.best.value
-            self._step(self.best, fitter.tol)
-            if before - self.best.value <= fitter.tol * fitter.scale:
-                return
+        if self.best.value < self.polished:
+            self.descend(self.best)
+            self.polished = self.best.value
 
-    def _step(self, fit: Fit, tol: float) -> Fit:
-        return self.visit(self.fitter.fit(fit.weights, tol, fit.x))
+    def _is_among(self, fit: Fit, values: list[float]) -> bool:
+        """A value met before means a decision met before."""
+        return any(abs(fit.value - value) <= 1e-12 * self.fitter.scale for value in values)

@@ -1,0 +1,167 @@
+"""The problems of the coverage study, each with a sampler and its true optimal value."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pyomo.environ as pyo
+from scipy import integrate, optimize, stats
+
+import pyomo_dro as dro
+from models import cvar, farmer, newsvendor, portfolio
+
+DIMENSION = 20
+CENTRES = np.arange(-6.0, 7.0, 2.0)
+CVAR_TAIL = 0.1
+
+
+@dataclass
+class Case:
+    """With no sampler the model's own samples are the population, and give the truth."""
+
+    model: pyo.ConcreteModel
+    sampler: Callable | None = None
+    truth: float | None = None
+
+
+def covariance(rng):
+    """Standard deviations from 0.5 to 1.5, and a correlation of 0.3 between any two."""
+    deviations = rng.uniform(0.5, 1.5, DIMENSION)
+    return np.outer(deviations, deviations) * (0.3 + 0.7 * np.eye(DIMENSION))
+
+
+def gaussian(name, mean, root, persistence, rng, n):
+    """A stationary AR(1) series; independent samples if `persistence` is 0."""
+    shocks = rng.normal(size=(n, len(mean)))
+    if persistence:
+        for t in range(1, n):
+            shocks[t] = persistence * shocks[t - 1] + np.sqrt(1 - persistence**2) * shocks[t]
+    return {name: mean + shocks @ root.T}
+
+
+def portfolio_model(assets, low, high):
+    m = portfolio.build(pd.DataFrame(np.zeros((2, assets))))
+    m.weight.setlb(low)
+    m.weight.setub(high)
+    return m
+
+
+def long_short_portfolio(signal=1.0, persistence=0.0):
+    rng = np.random.default_rng(1)
+    mean, root = signal * rng.normal(size=DIMENSION), np.linalg.cholesky(covariance(rng))
+    best = optimize.linprog(-mean, A_eq=np.ones((1, DIMENSION)), b_eq=[1], bounds=(-10, 10))
+    sampler = partial(gaussian, "returns", mean, root, persistence)
+    return Case(portfolio_model(DIMENSION, -10, 10), sampler, -best.fun)
+
+
+def tied_assets(assets=5):
+    sampler = partial(gaussian, "returns", np.ones(assets), np.eye(assets), 0.0)
+    return Case(portfolio_model(assets, 0, 1), sampler, 1.0)
+
+
+def mismatch_model(holding, backorder, budget=None):
+    m = pyo.ConcreteModel("newsvendor")
+    m.goods = pyo.RangeSet(0, len(holding) - 1)
+    m.demand = pyo.Param(m.goods, mutable=True, initialize=0, within=pyo.Reals)
+    m.order = pyo.Var(m.goods)
+    m.mismatch = pyo.Var(m.goods)
+    m.rows = pyo.ConstraintList()
+    for j in m.goods:
+        m.rows.add(m.mismatch[j] >= float(holding[j]) * (m.order[j] - m.demand[j]))
+        m.rows.add(m.mismatch[j] >= float(backorder[j]) * (m.demand[j] - m.order[j]))
+    first_stage = [m.order]
+    if budget is not None:
+        m.amount = pyo.Var(m.goods)
+        first_stage.append(m.amount)
+        for j in m.goods:
+            m.rows.add(m.amount[j] >= m.order[j])
+            m.rows.add(m.amount[j] >= -m.order[j])
+        m.rows.add(sum(m.amount.values()) <= budget)
+    m.cost = pyo.Objective(expr=sum(m.mismatch.values()))
+    dro.declare_samples(m, samples={"demand": np.zeros((2, len(holding)))}, first_stage=first_stage)
+    return m
+
+
+def normal_newsvendor(budget=10.0):
+    """The truth prices the budget: each order is then a quantile of its own demand."""
+    rng = np.random.default_rng(2)
+    sigma = covariance(rng)
+    deviations = np.sqrt(np.diag(sigma))
+    holding, backorder = rng.uniform(0.5, 1.5, DIMENSION), rng.uniform(2, 4, DIMENSION)
+
+    def scores(price):
+        return stats.norm.ppf(np.maximum((backorder - price) / (backorder + holding), 0.5))
+
+    def over_budget(price):
+        return deviations @ scores(price) - budget
+
+    z = scores(optimize.brentq(over_budget, 0, 4) if over_budget(0) > 0 else 0)
+    shortage = stats.norm.pdf(z) - z * stats.norm.sf(z)
+    truth = deviations @ (holding * z + (holding + backorder) * shortage)
+    sampler = partial(gaussian, "demand", np.zeros(DIMENSION), np.linalg.cholesky(sigma), 0.0)
+    return Case(mismatch_model(holding, backorder, budget), sampler, truth)
+
+
+def lognormal_newsvendor(items, backorder=4.0):
+    """Independent standard lognormal demands, whose skewness is 6.2."""
+    ratio = backorder / (1 + backorder)
+    truth = items * np.exp(0.5) * ((1 + backorder) * stats.norm.sf(stats.norm.ppf(ratio) - 1) - 1)
+    model = mismatch_model(np.ones(items), np.full(items, backorder))
+    return Case(model, lambda rng, n: {"demand": rng.lognormal(size=(n, items))}, truth)
+
+
+def cvar_mixture(freedom=None):
+    """Normal components with variances 2, 4, ..., 14, or Student's t around the same centres."""
+    widths = np.sqrt(CENTRES + 8) if freedom is None else np.ones(len(CENTRES))
+    shape = stats.norm() if freedom is None else stats.t(freedom)
+
+    def survival(value):
+        return shape.sf((value - CENTRES) / widths).mean()
+
+    def sampler(rng, n):
+        part = rng.integers(len(CENTRES), size=n)
+        noise = rng.normal(size=n) if freedom is None else rng.standard_t(freedom, size=n)
+        return {"loss": CENTRES[part] + widths[part] * noise}
+
+    quantile = optimize.brentq(lambda value: survival(value) - CVAR_TAIL, -50, 50)
+    truth = quantile + integrate.quad(survival, quantile, np.inf)[0] / CVAR_TAIL
+    return Case(cvar.build(tail=CVAR_TAIL), sampler, truth)
+
+
+def outside(name):
+    if "PYOMO_DRO_DATA" not in os.environ:
+        raise FileNotFoundError("set PYOMO_DRO_DATA to the folder of outside data")
+    return Path(os.environ["PYOMO_DRO_DATA"]) / name
+
+
+def lands():
+    """Three independent demands, each uniform on 0, 0.04, ..., 3.96."""
+    model = dro.read_smps(outside("smps/lands3/lands3.cor"), samples=2)
+    return Case(model, lambda rng, n: {"rhs": 0.04 * rng.integers(100, size=(n, 3))}, 225.6294)
+
+
+# The interval's constants were chosen on problems of these kinds.
+TUNED = {
+    "portfolio": long_short_portfolio,
+    "weak_portfolio": partial(long_short_portfolio, signal=0.1),
+    "newsvendor": normal_newsvendor,
+    "skewed_newsvendor": partial(lognormal_newsvendor, 3),
+    "cvar_normal": cvar_mixture,
+    "cvar_t3": partial(cvar_mixture, 3),
+    "cvar_t5": partial(cvar_mixture, 5),
+    "tied_assets": tied_assets,
+    "one_skewed_item": partial(lognormal_newsvendor, 1),
+}
+# These played no part in that choice.
+UNSEEN = {
+    "lands": lands,
+    "farmer": lambda: Case(farmer.build(farmer.synthetic(20_000))),
+    "stocks": lambda: Case(portfolio.build(pd.read_csv(outside("monthly_returns.csv")))),
+    "restaurant": lambda: Case(newsvendor.build(pd.read_csv(outside("restaurant_demand.csv")))),
+    "ar1_portfolio": partial(long_short_portfolio, persistence=0.6),
+}
+PROBLEMS = TUNED | UNSEEN
