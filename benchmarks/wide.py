@@ -123,11 +123,11 @@ def _sets() -> Iterator[Case]:
         yield from sized(name, kind, VECTORISED, solved(None, chosen), rival, judge=judge)
     simplex = np.vstack([np.eye(ITEMS), -np.ones(ITEMS)])
     for name, chosen, usual in (
-        ("ball-2", dro.Ball(EPS), TINY),
+        ("ball-2", dro.Ball(EPS), VECTORISED),
         ("polytope", dro.Polytope(simplex, np.ones(ITEMS + 1)), VECTORISED),
         ("nested", dro.Nested([box, dro.Box(2 * EPS)], [0.8, 1.0]), VECTORISED),
         ("shrunk", dro.Shrunk(box, 0.5), VECTORISED),
-        ("total-budget", dro.TotalBudget(5.0, norm=1), COPIED),
+        ("total-budget", dro.TotalBudget(5.0, norm=1), VECTORISED),
         ("wasserstein", dro.Wasserstein(0.5), VECTORISED),
     ):
         yield from sized(name, kind, usual, solved(None, chosen))

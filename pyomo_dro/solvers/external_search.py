@@ -194,7 +194,7 @@ class Search:
         elif answer.ending == "solved":
             self.proven = self.proof == "convex"
             self.level = max(self.level, level) if self.proven else level
-        if answer.loaded:
+        if answer.loaded and not self._done:
             found = self._candidate()
             if found is not None and self.mixture is not None:
                 losses = self._finite(found)
@@ -218,7 +218,7 @@ class Search:
             raise self.master.driver.no_answer("its point has no value")
         if not self._violated(found):
             self._offer(found)  # first as it is, in case the time runs out
-        if self.divergence is not None or self.q[among].min() < 0.1 / among.sum():
+        if not self._evenly_weighted:
             found = self.recourse.improved(among, self.effort)
         if self.divergence is not None and self.mixture is None:
             self.cuts.append(self._worst(found.losses))
@@ -229,6 +229,13 @@ class Search:
             return None
         self._offer(found)
         return found
+
+    @property
+    def _evenly_weighted(self) -> bool:
+        """Whether the latest solve gave every scenario enough weight to get its best recourse."""
+        weights = self.cuts[0][self.master.among]
+        plain = len(self.cuts) == 1 and self.method in ("average", "cuts")
+        return plain and weights.min() >= 0.1 / len(weights)
 
     def _offer(self, found: Evaluation) -> None:
         weights = self._worst(found.losses)
