@@ -358,7 +358,7 @@ class Troubled:
 
 def test_interrupt_returns_the_best_so_far():
     ball = dro.ChiSquare(radius=0.5)
-    found = run(stock(power=1), ball, Troubled(2, KeyboardInterrupt()))
+    found = run(stock(power=1), ball, Troubled(1, KeyboardInterrupt()))
     assert found.status == "interrupted"
     assert found.value == pytest.approx(worst(stock_losses(found.x[0], 1), ball))
     assert found.bound < least(lambda x: stock_losses(x, 1), ball) < found.value
