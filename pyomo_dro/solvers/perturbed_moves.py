@@ -43,6 +43,7 @@ Probe: TypeAlias = Callable[[Floats], Floats]
 
 _MOST_SOLVED = 200_000  # samples times vertices, where each takes an LP
 _MOST_COMPUTED = 20_000_000  # and where each takes only arithmetic
+_MOST_INTEGER = 8  # vertices, where each takes a mixed-integer program
 _CHUNK = 200_000
 _CLIMBS = 8
 
@@ -85,16 +86,21 @@ class Adversary:
         return self.searched(part, Piece(part.cost, rows))[0]
 
     def searched(self, part: Part, piece: Piece, convex: bool = False) -> tuple[Floats, bool]:
-        """Bad moves, and whether they are the worst of all the vertices."""
+        """Bad moves, and whether they are proven the worst."""
         piece, region = piece.at(self.decision), part.region
         probe = partial(self._losses, piece, region)
+        relaxed = {v: replace(v, integer=False) for v in piece.recourse if v.integer}
         most = (_MOST_SOLVED if piece.recourse else _MOST_COMPUTED) // self.size
-        corners = region.corners(most if is_linear(piece) else MOST_TRIED, part.trends)
-        if corners is None:
-            return self._climbed(probe, region), False
-        if not convex:
-            return self._best(probe, [corners, self._climbed(probe, region)[:, None]])[0], True
-        return self._best(probe, [corners])[0], True
+        most = _MOST_INTEGER if relaxed else most if is_linear(piece) else MOST_TRIED
+        corners = region.corners(most, part.trends)
+        if corners is not None and convex:
+            return self._best(probe, [corners])[0], True
+        # Integer recourse is costly, and its slopes say little, so climb its relaxation.
+        climbed = self._climbed(partial(self._losses, piece.at(relaxed), region), region)
+        if corners is None and not relaxed:
+            return climbed, False
+        others = region.anchor()[:, None] if corners is None else corners
+        return self._best(probe, [climbed[:, None], others])[0], False
 
     def proven(self, part: Part, moves: Floats) -> Floats:
         """The worst vertices of a linear part, given bad ones."""

@@ -100,7 +100,9 @@ class Search:
         """Any moves give a bound from the other side: start with those that hurt `safe`."""
         problem, gaps = self.counterpart.problem, self.counterpart.gaps
         bound, x = -math.inf, safe.x
-        for _ in range(_BOUND_ROUNDS if gaps and not problem.expectations else 1):
+        integer = any(v.integer for gap in gaps for v in gap.opened.part.whole.recourse)
+        # An expectation weighs one point for each sample, and integer recourse affords no more.
+        for _ in range(1 if integer or problem.expectations or not gaps else _BOUND_ROUNDS):
             self._add([self._search(gap, x)[0] for gap in gaps])
             try:
                 optimum = self._minimise(None)

@@ -60,11 +60,19 @@ class Duals:
         forms = [form for form in forms if not form.is_constant]
         forms += [Form.of(squeezed(fixed))] if np.any(fixed) else []
         if self.halvings is None and len(forms) > 1:
-            return self.above(Form.of(Atom("norm", tuple(forms))))
+            return self.above(Form.of(Atom("norm", tuple(map(self._entry, forms)))))
         sides = [self.magnitude(form) for form in forms]
         while len(sides) > 1:
             sides = [*sides[2:], self._hypotenuse(*sides[:2])]
         return total(sides)
+
+    def _entry(self, form: Form) -> Form:
+        """A sum that cancels at the cone's tip has too few digits left there for Ipopt."""
+        if len(form.terms) == 1:
+            return form
+        entry = Form.of(Symbol("entry", shared=self.shared))
+        self.require(form - entry, equal=True)
+        return entry
 
     def _hypotenuse(self, along: Form, across: Form) -> Form:
         """Ben-Tal and Nemirovski's polygon: turn towards one axis, reflect, and halve the angle."""
