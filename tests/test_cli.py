@@ -55,6 +55,14 @@ def bakery_profit(bake, demand):
     return (2.5 * np.minimum(demand, bake) - bake).sum(axis=1)
 
 
+def value_in_highs(path):
+    highs = highspy.Highs()
+    highs.silent()
+    highs.readModel(path)
+    highs.run()
+    return highs.getObjectiveValue()
+
+
 def test_solve_prints_decision_value_and_interval(run):
     text = run("solve")
     for part in ["bake[bread]", "worst-case value", "95% confidence interval", "Robustness costs"]:
@@ -208,11 +216,21 @@ def test_smps_files(run, data_dir):
 @pytest.mark.parametrize(("flags", "value"), [("none", 108390), ("cvar --tail 0.1", 59950)])
 def test_an_exported_counterpart_solves_in_highs(run, name, flags, value):
     run(f"export {FARMER} --divergence {flags} -o {name}")
-    highs = highspy.Highs()
-    highs.silent()
-    highs.readModel(name)
-    highs.run()
-    assert highs.getObjectiveValue() == pytest.approx(value)
+    assert value_in_highs(name) == pytest.approx(value)
+
+
+@pytest.mark.parametrize("name", ["f.lp", "f.mps", "f.nl"])
+def test_any_column_name_can_be_exported(run, name):
+    Path("odd.csv").write_text("魚,肉,a b,a-b,=1+1\n1,2,3,4,5\n", encoding="utf-8")
+    run(f"export --data odd.csv --divergence none -o {name}")
+    if name != "f.nl":
+        assert value_in_highs(name) == pytest.approx(1.5 * 15)
+
+
+def test_sizes_stand_in_for_the_size_of_the_varied_set_only(run):
+    values = run(f"frontier {FARMER} --divergence cvar --sizes 1 0.1 --json")["table"]["value"]
+    assert list(values.values()) == pytest.approx([108390, 59950])
+    assert "needs --tail" in run("frontier --divergence cvar --perturbation box --sizes 1", 2)
 
 
 def test_export_nl_and_refuse_a_nonlinear_lp(run):

@@ -108,7 +108,7 @@ def report(job: Job) -> None:
     if held_out is not None:
         steps["held-out score"] = lambda: _performance(job, held_out, solution)
     if job.status not in CUT_SHORT and not options.no_frontier:
-        varied = sets if tuning is None else _varied_sets(job)
+        varied = (sets[0], solution.perturbation) if tuning is None else _varied_sets(job)
         steps["frontier"] = lambda: dro.frontier(
             model, *varied, samples=held_out, **job.given(*SWEEP)
         )

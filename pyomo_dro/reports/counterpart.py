@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -32,5 +34,18 @@ def write_counterpart(model: Model, divergence: Any, perturbation: Any, target: 
                     f"'{part.name}' is nonlinear, which {suffix} cannot hold. Write a .nl file, or "
                     "choose a set that keeps a model linear: total-variation, cvar or box."
                 )
+    naming = {"symbolic_solver_labels": True} if suffix == ".nl" else {"labeler": _Names()}
     with whole_file(target) as draft:
-        model.write(str(draft), format=suffix[1:], io_options={"symbolic_solver_labels": True})
+        model.write(str(draft), format=suffix[1:], io_options=naming)
+
+
+class _Names:
+    """Names that every reader takes. Pyomo's own refuse most alphabets, and may collide."""
+
+    def __init__(self) -> None:
+        self.uses: Counter[str] = Counter()
+
+    def __call__(self, part: Any) -> str:
+        name = re.sub(r"[^A-Za-z0-9()]", "_", part.name.replace("[", "(").replace("]", ")"))[:200]
+        self.uses[name] += 1
+        return name if self.uses[name] == 1 else f"{name}.{self.uses[name]}"

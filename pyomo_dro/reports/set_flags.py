@@ -110,7 +110,8 @@ def sets_from(options: Namespace, default: str, size: float | None = None) -> tu
     ball, level = calls.get("divergence"), getattr(options, "confidence", None)
     if ball and level is not None and all(map(ball.lacks, ("radius", "rho", "confidence"))):
         ball.keywords["confidence"] = level
-    built = {kind: call.build(size) for kind, call in calls.items()}
+    varied = getattr(options, "vary", None) or next(reversed(calls), None)
+    built = {kind: call.build(size if kind == varied else None) for kind, call in calls.items()}
     return built.get("divergence"), built.get("perturbation")
 
 
@@ -132,7 +133,10 @@ class _Call:
     def build(self, size: float | None = None) -> Any:
         required = [name for name, p in self.parameters.items() if p.default is p.empty]
         size_name = getattr(self.family, "size_name", None)
-        if size is not None and size_name in required and next(iter(required)) == size_name:
+        if not getattr(self.family, "smooth", True) and self.parameters:  # it has no default size
+            size_name = next(iter(self.parameters))
+            required = list(dict.fromkeys([size_name, *required]))
+        if size is not None and required and required[0] == size_name:
             self.keywords.setdefault(size_name, size)
         if missing := [_flag(name) for name in required if name not in self.keywords]:
             raise OptionError(f"{_typed_name(self.family)} needs {' and '.join(missing)}.")
