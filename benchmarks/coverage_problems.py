@@ -63,7 +63,8 @@ def tied_assets(assets=5):
     return Case(portfolio_model(assets, 0, 1), sampler, 1.0)
 
 
-def mismatch_model(holding, backorder, budget=None):
+def mismatch_model(holding, backorder, budget=None, demand=None):
+    demand = np.zeros((2, len(holding))) if demand is None else demand
     m = pyo.ConcreteModel("newsvendor")
     m.goods = pyo.RangeSet(0, len(holding) - 1)
     m.demand = pyo.Param(m.goods, mutable=True, initialize=0, within=pyo.Reals)
@@ -82,7 +83,7 @@ def mismatch_model(holding, backorder, budget=None):
             m.rows.add(m.amount[j] >= -m.order[j])
         m.rows.add(sum(m.amount.values()) <= budget)
     m.cost = pyo.Objective(expr=sum(m.mismatch.values()))
-    dro.declare_samples(m, samples={"demand": np.zeros((2, len(holding)))}, first_stage=first_stage)
+    dro.declare_samples(m, samples={"demand": demand}, first_stage=first_stage)
     return m
 
 

@@ -12,12 +12,12 @@ from pyomo_dro.display import Result
 from pyomo_dro.errors import InfeasibleError, UnboundedError
 from pyomo_dro.inference.parallel import counted
 from pyomo_dro.inference.scoring import Scorer, decision_vector, summarise
-from pyomo_dro.inference.sweep import plan_sweep
+from pyomo_dro.inference.sweep import Grid, plan_sweep
 from pyomo_dro.scenarios.describe import describe
 from pyomo_dro.scenarios.problem import Model, Problem
 from pyomo_dro.sets.ball import Divergence, number_within
 
-POINTS = 20
+GRID = Grid(points=20, widest_rho=100)
 
 
 @dataclass(repr=False)
@@ -35,7 +35,7 @@ class Frontier(Result):
     def facts(self) -> list[tuple[str, object]]:
         shown = self.table
         if (shown["status"] == "optimal").all():
-            shown = shown.drop(columns="status")
+            shown = shown.drop(columns=["gap", "status"])
         return [("Frontier", shown)]
 
     def notes(self) -> list[str]:
@@ -61,18 +61,19 @@ def frontier(
     samples: Any = None,
     tail: float = 0.05,
     solver: Any = None,
-    tol: float = 1e-6,
+    tol: float | None = None,
     progress: bool | None = None,
 ) -> Frontier:
     """Solve for each of `sizes`: radii of the divergence, or sizes of the perturbation.
 
     With both sets, `vary` names the one that ranges, by default "perturbation". With neither, the
     applied sets are used, or else chi-square. Each decision is also scored on held-out `samples`,
-    if given. The model's variables keep their values.
+    if given. `tol` is by default 1e-6, and from 2,000 samples on a twentieth of a standard error,
+    up to 1e-4. The model's variables keep their values.
     """
     tail = number_within(tail, "tail", 0, 1)
     problem = describe(model)
-    sweep = plan_sweep(model, problem, divergence, perturbation, sizes, vary, POINTS)
+    sweep = plan_sweep(model, problem, divergence, perturbation, sizes, vary, GRID)
     own = Scorer(problem, solver)
     test = None if samples is None else Scorer(describe(model, samples), solver)
     names = [variable.name for variable in problem.decisions]
@@ -88,7 +89,7 @@ def frontier(
                 losses = test.score(decision_vector(test.problem, named)).losses
                 headings = ["test_mean", "test_std", "test_cvar", "test_infeasible"]
                 row |= _columns(test.problem, losses, tail, headings)
-        rows.append(row | {"status": point.status})
+        rows.append(row | {"gap": point.gap, "status": point.status})
         decisions.append(named)
     if all("nominal" not in row for row in rows):
         raise unsolvable(rows[0]["status"])

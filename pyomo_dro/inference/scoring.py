@@ -36,11 +36,12 @@ class Summary(NamedTuple):
 
 
 def summarise(losses: Floats, weights: Floats, tail: float) -> Summary:
-    feasible = np.isfinite(losses)
-    infeasible = float(weights[~feasible].sum())
-    if not weights[feasible].any():
-        return Summary(math.nan, math.nan, math.nan, 1.0)
-    losses, weights = supported(losses, weights * feasible / weights[feasible].sum())
+    feasible, infeasible = np.isfinite(losses), 0.0
+    if not feasible.all():
+        if not weights[feasible].any():
+            return Summary(math.nan, math.nan, math.nan, 1.0)
+        infeasible = float(weights[~feasible].sum())
+        losses, weights = supported(losses, weights * feasible / weights[feasible].sum())
     cvar = CVaR(tail).worst(losses, weights).value
     return Summary(float(weights @ losses), spread(losses, weights), cvar, infeasible)
 
@@ -48,14 +49,13 @@ def summarise(losses: Floats, weights: Floats, tail: float) -> Summary:
 class Scorer:
     """Compiles the problem once, for any number of decisions."""
 
-    def __init__(self, problem: Problem, solver: Any, optimizer: Optimizer | None = None) -> None:
+    def __init__(self, problem: Problem, solver: Any) -> None:
         self.problem = problem
         self.solver = solver
-        self._given = optimizer
 
     @cached_property
     def optimizer(self) -> Optimizer:
-        return self._given or optimizer_for(self.problem, self.solver)
+        return optimizer_for(self.problem, self.solver)
 
     def score(self, x: Floats) -> Evaluation:
         """With the best recourse that meets the constraints across scenarios, if any does."""

@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pyomo_dro.arrays import Floats
-from pyomo_dro.engine.optimizer import Effort, Optimizer
+from pyomo_dro.engine.optimizer import Effort, Optimum
 from pyomo_dro.errors import InfeasibleError, OptionError, UnboundedError
+from pyomo_dro.inference.calibration import spread, supported
 from pyomo_dro.inference.fitting import finished
 from pyomo_dro.scenarios.problem import Model, Problem
 from pyomo_dro.sets.ball import Divergence, number_within
@@ -21,10 +22,21 @@ from pyomo_dro.sets.perturbations import Perturbation, checked_perturbation
 from pyomo_dro.solvers.choose import optimizer_for
 from pyomo_dro.solvers.solve import applied_sets
 
+FINE, COARSE = 1e-6, 1e-4  # the range of the default tolerance
+MANY = 2000
+
+
+class Grid(NamedTuple):
+    """The default sizes. A divergence without a size ranges up to `widest_rho`, or rho = n."""
+
+    points: int
+    widest_rho: float
+
 
 class Point(NamedTuple):
     status: str
     value: float = math.nan  # the worst-case loss
+    gap: float = math.nan
     x: Floats | None = None
     losses: Floats | None = None  # in the samples as they are, where the solve yields them
 
@@ -51,12 +63,10 @@ class Sweep:
         sets[self.varied] = sets[self.varied].resized(size)
         return sets["divergence"], sets["perturbation"]
 
-    def solve(
-        self, problem: Problem, solver: Any, tol: float, optimizer: Optimizer | None = None
-    ) -> Iterator[Point]:
+    def solve(self, problem: Problem, solver: Any, tol: float | None) -> Iterator[Point]:
         """A point for each size. Without a perturbation, each solve starts from the last."""
-        effort = Effort(number_within(tol, "tol", 1e-12, 1, below=True))
-        start = None
+        effort = Effort(FINE if tol is None else number_within(tol, "tol", 1e-12, 1, below=True))
+        optimizer = start = None
         for size in self.sizes:
             divergence, perturbation = self.sets_at(size)
             ball = divergence and divergence.sized(problem.sample_size)
@@ -64,14 +74,25 @@ class Sweep:
                 if perturbation is None:
                     optimizer = optimizer or optimizer_for(problem, solver)
                     found = optimizer.minimise(ball, problem.probabilities, effort, start=start)
+                    if tol is None and start is None:
+                        effort = Effort(_tolerance_for(problem, found))
                     start = finished(found).x
-                    yield Point(found.status, found.value, found.x, found.losses)
+                    yield Point(found.status, found.value, found.gap, found.x, found.losses)
                 else:
                     yield _perturbed(problem, perturbation, ball, effort, solver)
             except InfeasibleError:
                 yield Point("infeasible")
             except UnboundedError:
                 yield Point("unbounded")
+
+
+def _tolerance_for(problem: Problem, found: Optimum) -> float:
+    """With many samples the last digits take most of the time, and lie far inside the noise."""
+    if problem.size < MANY or problem.sample_size is None or found.value == 0:
+        return FINE
+    deviation = spread(*supported(found.losses, problem.probabilities))
+    noise = deviation / math.sqrt(problem.sample_size) / abs(found.value)
+    return min(max(noise / 20, FINE), COARSE)
 
 
 def _perturbed(
@@ -82,7 +103,7 @@ def _perturbed(
     compiled = partial(optimizer_for, solver=solver)
     found = finished(solve_perturbed(problem, perturbation, ball, effort, compiled, load=False))
     x = np.array([found.decision[variable.name] for variable in problem.decisions], dtype=float)
-    return Point(found.status, problem.sense * found.value, x)
+    return Point(found.status, problem.sense * found.value, found.gap, x)
 
 
 def plan_sweep(
@@ -92,7 +113,7 @@ def plan_sweep(
     perturbation: Any,
     sizes: Any,
     vary: str | None,
-    points: int,
+    grid: Grid,
 ) -> Sweep:
     """Check the arguments that `frontier` and `tune` share, and fill in their defaults."""
     divergence, perturbation = applied_sets(model, divergence, perturbation)
@@ -108,7 +129,7 @@ def plan_sweep(
             f"vary is {vary!r}. It must be 'divergence' or 'perturbation', with that set given."
         )
     if sizes is None:
-        sizes = _default_sizes(sets[vary], problem, points)
+        sizes = _default_sizes(sets[vary], problem, grid)
     listed = list(sizes) if np.iterable(sizes) and not isinstance(sizes, str) else [sizes]
     checked = {number_within(size, "Each of sizes", 0, math.inf) for size in listed}
     if not checked:
@@ -120,8 +141,9 @@ def plan_sweep(
     return sweep
 
 
-def _default_sizes(varied: Any, problem: Problem, points: int) -> Floats:
+def _default_sizes(varied: Any, problem: Problem, grid: Grid) -> Floats:
     """From no robustness to about twice the given size, or over all that is usually useful."""
+    points = grid.points
     if isinstance(varied, CVaR):
         return np.geomspace(1, max(varied.tail / 2, 0.5 / problem.size), points)
     if isinstance(varied, Perturbation):
@@ -134,6 +156,6 @@ def _default_sizes(varied: Any, problem: Problem, points: int) -> Floats:
         return np.linspace(0, min(2 * varied.radius or 0.5, 1), points)
     if varied.has_size and 0 < (radius := varied.sized(problem.sample_size).radius) < math.inf:
         return radius * np.linspace(0, 2, points) ** 2  # the value rises like the square root
-    unit = varied.with_rho(1).sized(1).radius
-    least = 0.25 / max(problem.sample_size or problem.size, 25)
-    return np.concatenate([[0.0], unit * np.geomspace(least, 1, points - 1)])
+    n = max(problem.sample_size or 0, 25)
+    rhos = np.geomspace(0.25, min(grid.widest_rho, n), points - 1)
+    return varied.with_rho(1).sized(n).radius * np.concatenate([[0.0], rhos])

@@ -19,12 +19,12 @@ from pyomo_dro.inference.fitting import Fitter
 from pyomo_dro.inference.frontier import unsolvable
 from pyomo_dro.inference.parallel import run_jobs
 from pyomo_dro.inference.scoring import Scorer, summarise
-from pyomo_dro.inference.sweep import Sweep, plan_sweep
+from pyomo_dro.inference.sweep import Grid, Sweep, plan_sweep
 from pyomo_dro.scenarios.describe import describe
 from pyomo_dro.scenarios.problem import Model, Problem
 from pyomo_dro.sets.ball import Divergence, number_within
 
-POINTS = 10
+GRID = Grid(points=10, widest_rho=math.inf)
 
 
 @dataclass(repr=False)
@@ -91,7 +91,7 @@ def tune(
     block_length: int | None = None,
     seed: int = 0,
     solver: Any = None,
-    tol: float = 1e-6,
+    tol: float | None = None,
     n_jobs: int | None = None,
     client: Any = None,
     progress: bool | None = None,
@@ -106,7 +106,7 @@ def tune(
         raise OptionError(f"criterion must be 'mean' or 'cvar', not {criterion!r}.")
     tail = number_within(tail, "tail", 1e-9, 1)
     problem = describe(model)
-    sweep = plan_sweep(model, problem, divergence, perturbation, sizes, vary, POINTS)
+    sweep = plan_sweep(model, problem, divergence, perturbation, sizes, vary, GRID)
     calibration = _calibration(problem, block_length, solver)
     rng = np.random.default_rng(whole_number(seed, "seed", 0))
     masses = fold_masses(problem.probabilities, calibration, whole_number(folds, "folds", 2), rng)
@@ -141,7 +141,7 @@ def _calibration(problem: Problem, block_length: Any, solver: Any) -> Calibratio
 
 
 def _run_fold(
-    model: Model, sweep: Sweep, solver: Any, tol: float, job: tuple[Floats, Floats]
+    model: Model, sweep: Sweep, solver: Any, tol: float | None, job: tuple[Floats, Floats]
 ) -> tuple[Floats, list[str]]:
     """For each size, the held-out losses and the status of the solve."""
     problem, (weights, held) = describe(model), job
