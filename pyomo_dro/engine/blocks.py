@@ -132,6 +132,8 @@ class Blocks:
         lp = LinearProgram(
             in_group(component.cost), bounds, matrix, limits, tolerance=RECOURSE_TOLERANCE
         )
+        # The program is scaled already, and a re-solve is too short to repay exact edge weights.
+        lp.set_options(simplex_scale_strategy=0, simplex_dual_edge_weight_strategy=1)
         if self.is_integer:
             lp.set_integer(np.tile(component.integer, len(group)))
         return lp

@@ -17,7 +17,7 @@ def why_infeasible(program: Program, among: Bools, suspects: Ints | None) -> str
     def are_feasible(scenarios: Ints) -> bool:
         kept = np.zeros(program.size, bool)
         kept[scenarios] = True
-        return ExtensiveForm(program.restricted(kept)).is_feasible(_SECONDS)
+        return ExtensiveForm(program.subset(kept)).is_feasible(_SECONDS)
 
     if not are_feasible(suspects[:0]):
         return (

@@ -18,13 +18,15 @@ from pyomo_dro.engine.losses import Losses
 from pyomo_dro.engine.optimizer import Effort, Evaluation, Optimum
 from pyomo_dro.engine.program import Program
 from pyomo_dro.engine.scaling import scaled
+from pyomo_dro.engine.scenario_cuts import ScenarioCuts
 from pyomo_dro.engine.search import Infeasible, Question, Search, Unbounded, sides_of
-from pyomo_dro.engine.separable import is_separable
 from pyomo_dro.errors import InfeasibleError, SolverError, TimeLimitError, UnboundedError
 from pyomo_dro.sets.ball import Divergence
 
 CUTTING_PLANES, EXTENSIVE_FORM = "cutting planes", "extensive form"
+SCENARIO_CUTS = "cuts by scenario"
 _TIE_BREAK = 1e-6
+_FEW = 8
 
 
 class Engine:
@@ -36,33 +38,47 @@ class Engine:
         self.program, self.units = scaled(program)
         self.make_losses, self.method = make_losses, method
         self.sides = sides_of(self.program.expectations)
-        self.is_separable = is_separable(self.program)
+        self.is_tied = len(self.program.ties.limits.lower) > 0
+        self._is_coupled = False  # an expectation has turned out to change the recourse
         self._point: Floats | None = None
 
     @property
-    def can_cut(self) -> bool:
-        """Whether cutting planes on the decision alone are exact for this program."""
+    def can_solve(self) -> bool:
+        """A smooth loss has no extensive form to fall back on."""
+        return self.program.is_linear or (self._can_cut and not self._terms_hold_recourse)
+
+    @property
+    def _can_cut(self) -> bool:
         program = self.program
-        if not program.has_integer_recourse:
-            return self.is_separable
         is_binary = program.integer & (program.bounds.lower >= 0) & (program.bounds.upper <= 1)
-        return self.is_separable and not self.sides and bool(is_binary.all())
+        return not (self.is_tied or self._is_coupled) and (
+            not program.has_integer_recourse or (not self.sides and bool(is_binary.all()))
+        )
+
+    @cached_property
+    def _terms_hold_recourse(self) -> bool:
+        return any(
+            (
+                (batch.entries.row > batch.row_count) & (batch.entries.col > self.program.dimension)
+            ).any()
+            for batch in self.program.batches
+        )
 
     def _choose(self, divergence: Divergence | None) -> str:
         program = self.program
-        if not (self.can_cut and program.is_linear):
-            return CUTTING_PLANES if self.can_cut else EXTENSIVE_FORM
+        if not (self._can_cut and program.is_linear):
+            return CUTTING_PLANES if self._can_cut else EXTENSIVE_FORM
         if self.method:
             return self.method
         dimension, nonzeros = program.dimension, nonzeros_of(program)
         if program.has_integer_recourse:
             is_small = dimension > 16 or program.size < 4
         elif not any(len(batch.integer) for batch in program.batches):
-            is_small = (divergence is None and nonzeros < 3000) or dimension > 500
+            is_small = divergence is None and nonzeros < 3000
         elif program.integer.any():
             is_small = nonzeros < 1000 * dimension
         else:
-            is_small = nonzeros < dimension * (400 if divergence is None else 100) + dimension**2
+            is_small = nonzeros < 3000 + 250 * dimension or program.size < 10
         return (
             EXTENSIVE_FORM if is_small or (dimension > 500 and nonzeros < 3e6) else CUTTING_PLANES
         )
@@ -90,6 +106,10 @@ class Engine:
     def _extensive(self) -> ExtensiveForm:
         return ExtensiveForm(self.program)
 
+    @cached_property
+    def _scenario_cuts(self) -> ScenarioCuts:
+        return ScenarioCuts(self.program, self._losses)
+
     def minimise(
         self,
         divergence: Divergence | None,
@@ -102,9 +122,9 @@ class Engine:
         among = np.ones(self.program.size, bool) if among is None else among
         start = None if start is None else start / self.units.decisions
         search = Search(Question(divergence, probabilities, among, effort, start))
-        method = self._choose(divergence)
+        search.method = self._choose(divergence)
         try:
-            self._run(search, method)
+            self._run(search)
         except OutOfTime:
             search.stopped = "time_limit"
         except KeyboardInterrupt:
@@ -120,24 +140,77 @@ class Engine:
                 "The model is unbounded: the objective improves without limit. Add the missing "
                 "bounds or constraints, or check the objective's sense."
             ) from None
-        return self._optimum(search, method)
+        return self._optimum(search)
 
-    def _run(self, search: Search, method: str) -> None:
-        question = search.question
-        if method == CUTTING_PLANES:
-            CuttingPlanes(
-                self.program, self._oracles, search, lambda: self._has_ray(question)
-            ).run()
-            return
-        best_losses = (lambda x: self._losses.at(x)) if self.is_separable else None
-        self._extensive.run(search, best_losses)
+    def _run(self, search: Search) -> None:
+        if search.method != EXTENSIVE_FORM:
+            if not self._terms_hold_recourse:
+                self._cut(search)
+                return
+            try:
+                self._cut(search)
+            except (Unbounded, UnboundedRecourse):
+                self._is_coupled = True
+            finally:
+                if search.best is not None and not self._shares_recourse(search):
+                    self._is_coupled, search.best = True, None
+            if not self._is_coupled:
+                return
+            search.method, search.best = EXTENSIVE_FORM, None
+        is_separable = not (self.sides or self.is_tied)
+        self._extensive.run(search, (lambda x: self._losses.at(x)) if is_separable else None)
+
+    def _cut(self, search: Search) -> None:
+        program, question = self.program, search.question
+        if self._suits_scenario_cuts and (start := self._start(question)) is not None:
+            search.method = SCENARIO_CUTS
+            self._scenario_cuts.run(search, start)
+            if search.is_closed:
+                return
+            search.method = CUTTING_PLANES
+        CuttingPlanes(program, self._oracles, search, lambda: self._has_ray(question)).run()
+
+    @property
+    def _suits_scenario_cuts(self) -> bool:
+        program = self.program
+        if self.sides or program.integer.any() or program.has_integer_recourse:
+            return False
+        if self.method or not (program.is_linear and program.dimension):
+            return self.method == SCENARIO_CUTS and program.dimension > 0
+        # Its master grows with the scenarios, so it must save many costly passes.
+        return program.size <= 200 * program.dimension and self._losses.traits()[1]
+
+    def _start(self, question: Question) -> Floats | None:
+        """The caller's start if it meets the first stage, or else the best for a few scenarios."""
+        if question.start is not None and self.program.allows(question.start):
+            return question.start
+        possible = np.flatnonzero(question.probabilities)
+        few = np.zeros(self.program.size, bool)
+        few[possible[:: len(possible) // _FEW + 1]] = True
+        program = self.program.subset(few)
+        uniform = np.full(program.size, 1 / program.size)
+        search = Search(Question(None, uniform, uniform > 0, replace(question.effort, report=None)))
+        try:
+            ExtensiveForm(program).run(search, None)
+        except (Infeasible, Unbounded):
+            return None
+        return search.best and search.best.x
+
+    def _shares_recourse(self, search: Search) -> bool:
+        """Cutting planes give the loss and each term a best recourse of its own, which is only a
+        relaxation. The answer stands if one recourse is best for them all, and their sum finds it."""
+        best, among = search.best, search.question.among
+        assert best is not None and best.terms is not None
+        apart = np.vstack([best.losses, best.terms])[:, among]
+        together = self._activities(best.x, self._recourse(best.x, 0.0, 1.0))[:, among]
+        return bool(np.allclose(together, apart, rtol=1e-10, atol=1e-8))
 
     def _has_ray(self, question: Question) -> bool:
         if not self.program.is_linear:
             return False
         directions = Engine(self.program.recession(), self.make_losses, CUTTING_PLANES)
         search = Search(replace(question, start=None))
-        directions._run(search, CUTTING_PLANES)
+        directions._cut(search)
         return search.value < -1e-9
 
     def _unbounded_recourse(self, error: UnboundedRecourse) -> UnboundedError:
@@ -146,7 +219,7 @@ class Engine:
             "missing bounds or constraints, or check the objective's sense."
         )
 
-    def _optimum(self, search: Search, method: str) -> Optimum:
+    def _optimum(self, search: Search) -> Optimum:
         best, units = search.best, self.units
         if best is None and search.stopped == "time_limit":
             raise TimeLimitError("No feasible decision was found in time. Raise time_limit.")
@@ -159,10 +232,7 @@ class Engine:
         for side, multiplier in zip(self.sides, search.multipliers, strict=False):
             multipliers[side.expectation] += side.sign * multiplier
         losses, terms, self._point = best.losses, best.terms, best.point
-        if terms is None:
-            terms = (
-                self._outputs(best.x, 0.0)[1:] if len(multipliers) else np.empty((0, len(losses)))
-            )
+        terms = np.empty((0, len(losses))) if terms is None else terms
         if best.point is not None and not search.question.among.all():
             alone = self._outputs(best.x, multipliers)
             losses = np.where(search.question.among, losses, alone[0])
@@ -178,7 +248,7 @@ class Engine:
             weights=best.worst.weights,
             terms=terms * units.outputs[1:, None],
             multipliers=multipliers * unit / units.outputs[1:],
-            method=method,
+            method=search.method,
         )
 
     def evaluate(self, x: Floats, multipliers: Floats | None = None) -> Evaluation:
@@ -191,35 +261,37 @@ class Engine:
         return Evaluation(outputs[0], outputs[1:])
 
     def _outputs(self, x: Floats, multipliers: Any) -> Floats:
-        program, count = self.program, len(self.units.outputs)
         losses = self._losses.at(x)
-        if count == 1:
+        if len(self.units.outputs) == 1:
             return losses[None]
-        outputs = np.zeros((count, program.size))
-        if self.is_separable and self.can_cut and len(self.sides) == count - 1:
-            for side, oracle in self._oracles.sides:
-                outputs[1 + side.expectation] = side.sign * oracle.at(x)
+        outputs = self._activities(x, self._recourse(x, multipliers, _TIE_BREAK))
+        if not self._terms_hold_recourse:
             outputs[0] = losses
-        else:
-            for batch, y in zip(program.batches, self._recourse(x, multipliers), strict=True):
-                rows = batch.entries.rows(batch.row_count + np.arange(count))
-                outputs[:, batch.members] = batch.activity(rows, count, x, y)
-            outputs[0] = np.where(np.isinf(losses) | self.is_separable, losses, outputs[0])
-        return np.where(np.isinf(losses) & (np.arange(count) > 0)[:, None], 0.0, outputs)
+        outputs[:, np.isinf(losses)] = 0.0
+        outputs[0, np.isinf(losses)] = np.inf
+        return outputs
 
-    def _recourse(self, x: Floats, multipliers: Any = 0.0) -> list[Floats]:
-        """Among recourses that tie, the one that favours the expectations."""
-        if not self.sides:
+    def _activities(self, x: Floats, recourse: list[Floats]) -> Floats:
+        count = len(self.units.outputs)
+        outputs = np.zeros((count, self.program.size))
+        for batch, y in zip(self.program.batches, recourse, strict=True):
+            rows = batch.entries.rows(batch.row_count + np.arange(count))
+            outputs[:, batch.members] = batch.activity(rows, count, x, y)
+        return outputs
+
+    def _recourse(self, x: Floats, multipliers: Any, favour: float) -> list[Floats]:
+        """The best recourse, with `favour` more on each expectation's term."""
+        if not self._terms_hold_recourse:
             return self._losses.recourse(x)
-        mix = self._mix(0.0 if self.is_separable else multipliers)
+        mix = self._mix(multipliers)
         for side in self.sides:
-            mix[1 + side.expectation] += side.sign * (1.0 if self.is_separable else _TIE_BREAK)
+            mix[1 + side.expectation] += side.sign * favour
         return Losses(self.program, mix).recourse(x)
 
     def recourse(self, optimum: Optimum) -> list[Floats]:
         """For each batch: scenarios x variables."""
         if self._point is None:
-            found = self._recourse(optimum.x / self.units.decisions)
+            found = self._recourse(optimum.x / self.units.decisions, 0.0, 1.0)
         else:
             found = self._extensive.recourse(self._point)
         return [y.T * unit for y, unit in zip(found, self.units.recourse, strict=True)]

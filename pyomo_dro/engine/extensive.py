@@ -45,7 +45,9 @@ class ExtensiveForm:
         outputs = 1 + len(program.expectations.lower)
         widths = [batch.size * len(batch.integer) for batch in program.batches]
         self.starts = np.cumsum([one + 1, *widths])
-        self.outputs = self.starts[-1] + np.arange(outputs * program.size).reshape(outputs, -1)
+        self.outputs = self.starts[-1] + np.arange(outputs * program.size).reshape(
+            outputs, program.size
+        )
         parts, owners = [program.rows, program.ties], []
         for batch, start in zip(program.batches, self.starts, strict=False):
             row, col, source, weight = batch.entries

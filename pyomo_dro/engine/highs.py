@@ -12,6 +12,8 @@ import numpy as np
 from highspy import HighsModelStatus, HighsStatus
 
 from pyomo_dro.arrays import Bools, Floats, Ints
+from pyomo_dro.engine.component import OutOfTime
+from pyomo_dro.engine.optimizer import Effort
 from pyomo_dro.engine.program import Box, Entries
 from pyomo_dro.errors import SolverError
 
@@ -123,6 +125,31 @@ class LinearProgram:
 
     def add_row(self, columns: Ints, coefs: Floats, upper: float) -> None:
         self._check(self.highs.addRow(-math.inf, upper, len(columns), columns, coefs))
+
+    def add_rows(self, slopes: Floats, heights: Ints, upper: Floats) -> None:
+        """Rows slopes[k] @ (the first columns) - column heights[k] <= upper[k]."""
+        coefs = np.column_stack([slopes, np.full(len(upper), -1.0)])
+        row, col = np.nonzero(np.abs(coefs) > 1e-12)
+        starts = np.searchsorted(row, np.arange(len(upper)))
+        columns = np.where(col == slopes.shape[1], heights[row], col)
+        lower = np.full(len(upper), -math.inf)
+        self._check(
+            self.highs.addRows(len(upper), lower, upper, len(row), starts, columns, coefs[row, col])
+        )
+
+    def basic_rows(self) -> Bools:
+        basic, variables = np.zeros(self.row_count, bool), self.highs.getBasicVariables()[1]
+        basic[-1 - variables[variables < 0]] = True
+        return basic
+
+    def solve_in(self, effort: Effort) -> Outcome:
+        """Like `solve`, but being stopped early is an exception."""
+        outcome = self.solve(effort.seconds_left)
+        if outcome is Outcome.INTERRUPTED:
+            raise KeyboardInterrupt
+        if outcome is Outcome.OUT_OF_TIME:
+            raise OutOfTime
+        return outcome
 
     def delete_rows(self, rows: Ints) -> None:
         self._check(self.highs.deleteRows(len(rows), rows))

@@ -5,8 +5,10 @@ from __future__ import annotations
 import numpy as np
 
 from pyomo_dro.arrays import Floats
-from pyomo_dro.engine.highs import LinearProgram
+from pyomo_dro.engine.highs import LinearProgram, Outcome
+from pyomo_dro.engine.optimizer import Effort
 from pyomo_dro.engine.program import Box, Rows
+from pyomo_dro.engine.search import Infeasible
 
 OBJECTIVE, FEASIBILITY = -1, -2  # a cut's kind; from 0 up, the side of an expectation
 
@@ -52,6 +54,20 @@ class Master:
 
     def set_bounds(self, bounds: Box) -> None:
         self.lp.set_bounds(self.columns[:-1], *bounds)
+
+    def nearby_optimum(self, bounds: Box, centre: Floats, reach: float, effort: Effort) -> Floats:
+        """The optimum in a box around `centre`, widened until it holds a feasible point."""
+        while True:
+            is_boxed = self.has_objective and reach < 1e15
+            if is_boxed:
+                self.set_bounds(Box(*np.clip([centre - reach, centre + reach], *bounds)))
+            outcome, x = self.lp.solve_in(effort), self.lp.point()[:-1]
+            self.set_bounds(bounds)
+            if outcome is Outcome.OPTIMAL:
+                return np.clip(x, *bounds)
+            if not is_boxed:
+                raise Infeasible
+            reach *= 30
 
     def limits_at(self, level: float) -> Floats:
         """The cuts' limits when t is at this level."""

@@ -187,10 +187,20 @@ class Program:
     def label(self, scenario: int) -> str:
         return repr(next(iter(self.labels[scenario : scenario + 1])))
 
-    def restricted(self, kept: Bools) -> Program:
-        """Only these scenarios, under their old numbers, and nothing that ties them."""
+    def allows(self, x: Floats) -> bool:
+        """Whether x meets the first stage's rows and bounds."""
+        (row, col, _, weight), limits = self.rows
+        levels = np.bincount(row, weight * np.append(x, 1.0)[col], len(limits.lower))
+        lower, upper = np.hstack([limits, self.bounds])
+        point = np.append(levels, x)
+        return bool((np.maximum(lower - point, point - upper) <= 1e-9).all())
+
+    def subset(self, kept: Bools) -> Program:
+        """Only these scenarios, numbered afresh, and nothing that ties them."""
+        numbers = np.cumsum(kept) - 1
         batches = [batch.scenarios(kept[batch.members]) for batch in self.batches]
-        return replace(self, batches=[batch for batch in batches if batch.size], ties=Rows.none())
+        batches = [replace(b, members=numbers[b.members]) for b in batches if b.size]
+        return replace(self, batches=batches, labels=range(kept.sum()), ties=Rows.none())
 
     def recession(self) -> Program:
         """The problem of finding a direction along which the loss falls for ever."""

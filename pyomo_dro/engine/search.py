@@ -84,6 +84,7 @@ class Search:
     bound: float = -math.inf
     unit: float = 1.0
     looseness: float = 1.0  # a factor on the tolerance, for a search that serves another
+    method: str = ""
     stopped: Status = "stalled"  # why, if the gap is still open at the end
     multipliers: Floats = field(default_factory=lambda: np.empty(0))  # for each side
     _scale: float = 1.0

@@ -57,7 +57,7 @@ class Terms:
     """
 
     def __init__(self, columns: Columns | None = None) -> None:
-        self.columns = columns or {}
+        self.columns = {} if columns is None else columns
         self.variables: list[Variable] = []
         self.coefs: list[Value] = []
         self.nonlinear: list[tuple[Value, Expression]] = []

@@ -123,8 +123,7 @@ def _read_like(model: Model, samples: Any, declared: Any, own: SampleTable) -> S
     if isinstance(declared, Mapping) and len(declared) == 1 and not isinstance(samples, Mapping):
         samples = dict.fromkeys(declared, samples)
     elif isinstance(declared, pd.DataFrame) and isinstance(samples, np.ndarray):
-        if samples.shape[1:] == declared.shape[1:]:
-            samples = pd.DataFrame(samples, columns=declared.columns)
+        samples = pd.DataFrame(samples).rename(columns=dict(enumerate(declared.columns)))
     table = read_table(model, samples)
     names = [{column.name for column in each.columns} for each in (own, table)]
     if differing := sorted(names[0] ^ names[1]):

@@ -116,8 +116,8 @@ class Ownership:
         self.set_in_use = False
         self.labels_index_first_stage = False
         doubtful = self._assign_by_set()
-        loose = self._assign_by_evidence(doubtful)
         alone = len(declaration.labels) == 1
+        loose = doubtful if alone else self._assign_by_evidence(doubtful)
         if alone and declaration.first_stage is not None:
             for _, span in loose:
                 self.of_variable[span] = np.where(listed_first[span], SHARED, 0)
@@ -213,7 +213,9 @@ class Ownership:
         groups, group = connected_components(graph, directed=False)
         group = group[:count]
         first, last = group_range(group[free], last[free], groups)
-        self.of_variable[free] = np.where(first == last, first, SHARED)[group[free]]
+        in_outcome = np.bincount(group[self.variable], self.stated[self.row] >= 0, groups) > 0
+        serves_one = (first == last) & (in_outcome | first_stage_is_listed)
+        self.of_variable[free] = np.where(serves_one, first, SHARED)[group[free]]
 
     def of_rows_by_index(self, rows: list[Any]) -> Ints:
         """The scenarios of constraints that hold no recourse, such as order >= demand[s]."""

@@ -101,6 +101,8 @@ def bounds_of(
             lower = np.maximum(lower, evaluate(variable._lb, columns))
         if variable._ub is not None:
             upper = np.minimum(upper, evaluate(variable._ub, columns))
+        if variable._fixed:
+            lower = upper = _current_value(variable)
         lowers.append(lower)
         uppers.append(upper)
         integers.append(integer)

@@ -156,7 +156,8 @@ class WeightedSum:
                 f"Give the {parts} without their probabilities, pass the same probabilities= that "
                 "it uses, and list any first-stage variable of this kind in first_stage=."
             )
-        return f"{subject} is not a first-stage part plus the probability-weighted {parts}{detail}. {fix}"
+        claim = f"{subject} is not a first-stage part plus the probability-weighted {parts}"
+        return f"{claim}{detail}. {fix}"
 
 
 def _shape(expr: Expression) -> tuple[float, Hashable]:

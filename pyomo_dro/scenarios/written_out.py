@@ -10,6 +10,7 @@ import pandas as pd
 from pyomo_dro.arrays import Bools, Ints, positions_by_group
 from pyomo_dro.errors import DataError, ModelError
 from pyomo_dro.scenarios.contents import Contents, body_and_limits
+from pyomo_dro.scenarios.copies import merge_copies
 from pyomo_dro.scenarios.declaration import Scenarios
 from pyomo_dro.scenarios.declare import entries
 from pyomo_dro.scenarios.linear import ScenarioTerms, ids_of, read_rows
@@ -48,6 +49,14 @@ def describe_scenarios(model: Model, contents: Contents, declaration: Scenarios)
     in_part = ((outputs < 0) | (stated >= 0))[read.row_of_term]
     incidence = read.row_of_term[in_part], position[in_part]
     ownership = Ownership(contents, declaration, incidence, stated, listed, sums[0].has_own_cost)
+    is_nominal = np.zeros(len(stated), bool)
+    if declaration.nominal:
+        is_nominal[: len(rows)] = np.isin(ids_of(rows), ids_of(entries(declaration.nominal)))
+    first, owner = ownership.row_range()
+    for row in np.flatnonzero((first != owner) & ~is_nominal)[:1].tolist():
+        _refuse_tie(row, contents, ownership, labels)
+    is_tie = first != owner
+
     is_recourse = ownership.of_variable >= 0
     cost = sums[0].first_stage_part(
         is_recourse, f"Objective '{contents.objective.name}'", "outcomes"
@@ -57,14 +66,9 @@ def describe_scenarios(model: Model, contents: Contents, declaration: Scenarios)
         for (row, _), total, limit in zip(contents.expectations, sums[1:], limits, strict=True)
     ]
 
-    is_nominal = np.zeros(len(stated), bool)
-    if declaration.nominal:
-        is_nominal[: len(rows)] = np.isin(ids_of(rows), ids_of(entries(declaration.nominal)))
-    first, owner = ownership.row_range()
-    for row in np.flatnonzero((first != owner) & ~is_nominal)[:1].tolist():
-        _refuse_tie(row, contents, ownership, labels)
-    is_tie = first != owner
-    is_link, original = _merge_copies(terms, position, ownership, owner, len(rows))
+    is_link, original = merge_copies(
+        contents, terms, position, ownership.of_copy >= 0, (owner < 0) & (outputs < 0)
+    )
     first_copy, last_copy = group_range(incidence[0], ownership.of_copy[incidence[1]], len(stated))
     unplaced = np.flatnonzero(((owner < 0) & ~is_link & (first_copy == last_copy))[: len(rows)])
     owner[unplaced] = ownership.of_rows_by_index([rows[k] for k in unplaced])
@@ -72,7 +76,8 @@ def describe_scenarios(model: Model, contents: Contents, declaration: Scenarios)
     terms.scenario_of_row = owner
 
     is_used = _mask(position, len(variables))
-    is_first = ~is_recourse & (is_used | listed)
+    is_first = ~is_recourse & is_used
+    is_first[[k for k in np.flatnonzero(listed & ~is_used) if not variables[k].fixed]] = True
     is_copy = original != np.arange(len(variables))
     rows_of = positions_by_group(owner[: len(rows)], size)
     variables_of = positions_by_group(np.where(is_used, ownership.of_variable, SHARED), size)
@@ -80,7 +85,9 @@ def describe_scenarios(model: Model, contents: Contents, declaration: Scenarios)
         model=model,
         objective=contents.objective,
         sense=contents.sense,
-        decisions=[v for v in _pick(variables, is_first & ~is_copy) if not v.fixed],
+        decisions=_pick(
+            variables, (is_first & ~is_copy) | _mask(original[is_copy], len(variables))
+        ),
         cost=cost,
         rows=_pick(rows, ((owner < 0) & ~is_tie & ~is_link)[: len(rows)]),
         templates=[
@@ -142,45 +149,13 @@ def _refuse_tie(row: int, contents: Contents, ownership: Ownership, labels: pd.I
         stranger = contents.variables[variables[(scenarios >= 0) & (scenarios != stated)][0]]
         raise ModelError(
             f"The outcome or term of scenario {labels.tolist()[stated]!r} uses '{stranger.name}' "
-            "from another scenario. If that is a first-stage variable, list it in first_stage=[...]."
+            "from another scenario. If that is first-stage, list it in first_stage=[...]."
         )
     name = contents.rows[row].name
     raise ModelError(
         f"Constraint '{name}' ties {len(np.unique(scenarios[scenarios >= 0]))} scenarios together. "
         f"If it is an expectation, call dro.declare_expectation(model, model.{name}, term=...); to "
-        "keep it as written, list it in nominal=[...]; if it equates copies of a first-stage "
-        "variable, list those in first_stage=[...]."
+        "keep it as written, list it in nominal=[...]. If its variables are first-stage, or copies "
+        "of one, list them in first_stage=[...]. If it only defines the objective, put its sum in "
+        "the Objective itself."
     )
-
-
-def _merge_copies(
-    terms: ScenarioTerms, position: Ints, ownership: Ownership, owner: Ints, row_count: int
-) -> tuple[Bools, Ints]:
-    """Find the rows `copy == other`, and for each variable the one that it is a copy of."""
-    read, is_copy = terms.read, ownership.of_copy >= 0
-    is_link = np.zeros(len(owner), bool)
-    original = list(range(len(is_copy)))
-    if not is_copy.any():
-        return is_link, np.array(original, int)
-
-    def root(variable: int) -> int:
-        while original[variable] != variable:
-            original[variable] = original[original[variable]]
-            variable = original[variable]
-        return variable
-
-    counts = np.bincount(read.row_of_term, minlength=len(owner))
-    starts = np.cumsum(counts) - counts
-    for row in np.flatnonzero(((counts == 2) & (owner < 0))[:row_count]).tolist():
-        start = starts[row]
-        if not (
-            read.lowers[row] == read.uppers[row] == read.constants[row]
-            and read.coefs[start] == -read.coefs[start + 1] != 0
-            and row not in read.nonlinear
-        ):
-            continue
-        pair = (root(position[start]), root(position[start + 1]))
-        kept, merged = sorted(pair, key=lambda variable: (is_copy[variable], variable))
-        if is_copy[merged] or kept == merged:
-            original[merged], is_link[row] = kept, True
-    return is_link, np.array([root(variable) for variable in range(len(original))], int)

@@ -62,4 +62,4 @@ def _engine_for(problem: Problem, client: Any) -> Engine | None:
         from pyomo_dro.engine.cluster import ClusterLosses
 
         engine = CompiledEngine(compiled, partial(ClusterLosses, client))
-    return engine if engine.program.is_linear or engine.can_cut else None
+    return engine if engine.can_solve else None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -50,7 +51,7 @@ class _Compiler:
         smooth = self._smooth(read, count, {}, 1)
 
         batches, templates_of = [], []
-        several = [k for k, template in enumerate(problem.templates) if template.columns]
+        several = [k for k, template in enumerate(problem.templates) if _is_sampled(template)]
         for k in several:
             for batch in self._sampled(problem.templates[k]):
                 batches.append(batch)
@@ -186,7 +187,7 @@ class _Compiler:
         local_row = np.zeros(len(terms.scenario_of_row), int)
         local_row[rows] = np.arange(len(rows)) - np.repeat(first_row, heights + self.outputs)
         sides = np.array([read.constants, read.lowers, read.uppers], float)[:, rows]
-        *bounds, integers = (np.array(side, float) for side in bounds_of(variables, {}))
+        *bounds, integers = _bounds_of_templates(templates)
         terms_of = positions_by_group(owner, count)
         width = self.one + 1 + int(widths.max())
         cells = (local_row[read.row_of_term] * width + column).astype(int)
@@ -268,12 +269,35 @@ def _numbers(read: LinearRows, columns: Ints, lowers: Any, uppers: Any) -> Numbe
     )
 
 
+def _is_sampled(template: Template) -> bool:
+    """Whether to read it with its data as arrays, which nonlinear terms in the data also need."""
+    if len(template.members) > 1 or not template.columns:
+        return len(template.members) > 1
+    return bool(read_rows([], [template.outcome], _own_data(template)).nonlinear)
+
+
+def _own_data(template: Template) -> dict[int, Any]:
+    params = (id(column.param) for column in template.columns)
+    return dict(zip(params, template.data[0].tolist(), strict=True))
+
+
+def _bounds_of_templates(templates: list[Template]) -> Floats:
+    if not any(template.columns for template in templates):
+        return np.array(bounds_of([v for template in templates for v in template.variables], {}))
+    return np.hstack([bounds_of(each.variables, _own_data(each)) for each in templates])
+
+
 def _read_templates(templates: list[Template]) -> ScenarioTerms:
     outputs = [[template.outcome, *template.terms] for template in templates]
-    read = read_rows(
-        (row for template in templates for row in template.rows),
-        (expr for each in outputs for expr in each),
-    )
+    columns: dict[int, Any] = {}
+
+    def with_own_data(lists: list[list[Any]]) -> Iterator[Any]:
+        for template, items in zip(templates, lists, strict=True):
+            columns.update(_own_data(template))
+            yield from items
+
+    rows = [template.rows for template in templates]
+    read = read_rows(with_own_data(rows), with_own_data(outputs), columns)
     scenarios = np.arange(len(templates))
     of_constraint = np.repeat(scenarios, [len(template.rows) for template in templates])
     return ScenarioTerms(

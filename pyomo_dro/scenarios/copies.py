@@ -1,0 +1,73 @@
+"""Recognises non-anticipativity: rows that make the copies of a first-stage variable equal."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from pyomo_dro.arrays import Bools, Ints
+from pyomo_dro.scenarios.contents import Contents
+from pyomo_dro.scenarios.linear import ScenarioTerms, ids_of
+
+
+def merge_copies(
+    contents: Contents, terms: ScenarioTerms, position: Ints, is_copy: Bools, is_shared: Bools
+) -> tuple[Bools, Ints]:
+    """Which of the shared rows are such links, and the variable that each one is a copy of."""
+    is_link = np.zeros(len(is_shared), bool)
+    original = list(range(len(is_copy)))
+
+    def root(variable: int) -> int:
+        while original[variable] != variable:
+            original[variable] = original[original[variable]]
+            variable = original[variable]
+        return variable
+
+    candidates = is_shared & (
+        np.bincount(terms.read.row_of_term, is_copy[position], len(is_link)) > 0
+    )
+    for rows, variables in _equalities(contents, terms, position, np.flatnonzero(candidates)):
+        kept, *merged = sorted(set(map(root, variables)), key=lambda k: (is_copy[k], k))
+        if is_copy[merged].all():
+            is_link[rows] = True
+            for variable in merged:
+                original[variable] = kept
+    if not is_link.any():
+        return is_link, np.arange(len(original))
+    return is_link, np.array([root(variable) for variable in range(len(original))])
+
+
+def _equalities(
+    contents: Contents, terms: ScenarioTerms, position: Ints, candidates: Ints
+) -> Iterator[tuple[list[int], list[int]]]:
+    """Groups of rows, each with the variables that it holds equal and nothing more."""
+    read = terms.read
+    edges = np.searchsorted(read.row_of_term, [candidates, candidates + 1]).tolist()
+    pinned, averages = [], {}  # type: ignore[var-annotated]
+    for row, start, stop in zip(candidates.tolist(), *edges, strict=True):
+        if read.lowers[row] != read.uppers[row] or row in read.nonlinear:
+            continue
+        sides = contents.rows[row].expr.args
+        if stop - start == 1 and all(getattr(x, "is_variable_type", bool)() for x in sides):
+            pinned.append((row, sides))  # the other side is a fixed variable
+        if read.constants[row] != read.lowers[row]:
+            continue
+        if stop - start == 2:
+            if read.coefs[start] == -read.coefs[start + 1] != 0:
+                yield [row], position[start:stop].tolist()
+            continue
+        variables, place = np.unique(position[start:stop], return_inverse=True)
+        coefs = np.bincount(place, terms.coefs[start:stop])
+        pivot = int(np.abs(coefs).argmax())
+        others = np.delete(coefs, pivot)
+        if (others * coefs[pivot] < 0).all() and abs(coefs.sum()) < 1e-12 * abs(coefs[pivot]):
+            averages.setdefault(tuple(variables.tolist()), {})[pivot] = row
+    if pinned:
+        pairs = contents.locate(ids_of([side for _, sides in pinned for side in sides]))
+        for (row, _), pair in zip(pinned, pairs.reshape(-1, 2).tolist(), strict=True):
+            yield [row], pair
+    # If all variables but one are each an average of the rest, none can be the largest alone.
+    for group, rows in averages.items():
+        if len(rows) >= len(group) - 1:
+            yield list(rows.values()), list(group)
