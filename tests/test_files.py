@@ -69,6 +69,8 @@ REFUSED = {
     "a,b\n1,2\n3,4,5\n": "row 3 has a value in column 3",
     "a,b\n" + "7,2\n" * 200 + "3,4,5\n": "row 202 has 3 cells",
     'a,b\n1,2\n3,4\n"5,6\n7,8\n': "row 4 opens a quotation mark",
+    'a\n1\n""\n2\n': "row 3, column 'a': the cell is empty",
+    "a\n950\n1.200\n": "'1.200' could be 1.2 or 1200",
     "a,a\n1,2\n": "two columns are named 'a'",
     "1,2\n3,4\n": "header=0",
     "day,a,b\nMon,1,2\nTue,3,4\nTotal,4,6\n": "row 4 sums up",
@@ -136,6 +138,10 @@ def test_excel_and_parquet(tmp_path):
     for name in ["t.parquet", "t.xlsx"]:
         samples = dro.read_samples(tmp_path / name)
         assert samples.to_dict("index") == table.to_dict("index")
+
+    pd.DataFrame({"a": [1, None, 3]}).to_parquet(tmp_path / "gap.parquet")
+    with pytest.raises(dro.DataError, match="row 2, column 'a': the cell is empty"):
+        dro.read_samples(tmp_path / "gap.parquet")
 
     with pd.ExcelWriter(tmp_path / "two.xlsx") as book:
         table.to_excel(book, sheet_name="A")

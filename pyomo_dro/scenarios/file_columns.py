@@ -12,7 +12,7 @@ import pandas as pd
 
 from pyomo_dro.arrays import Floats
 from pyomo_dro.errors import DataError
-from pyomo_dro.scenarios.file_layout import Grid
+from pyomo_dro.scenarios.file_layout import EMPTY_CELL, Grid
 from pyomo_dro.scenarios.file_numbers import (
     is_ambiguous,
     is_missing,
@@ -34,7 +34,9 @@ _LABELS_FIX = "list it in labels=[...] (--labels)"
 def samples_in(
     grid: Grid, labels: Sequence[str] | None, columns: Sequence[str] | None
 ) -> pd.DataFrame:
-    cells = _without_notes(grid.cells.apply(_tidy).dropna(how="all"))
+    cells = grid.cells.apply(_tidy)
+    if grid.spacers:
+        cells = _without_notes(cells.dropna(how="all"))
     if cells.empty:
         raise DataError("it has no rows of numbers.")
     table = _named_columns(grid.names, cells)
@@ -178,9 +180,14 @@ def _decimal_mark(table: dict[str, pd.Series], usual: str | None) -> str:
     }
     if mark := proven_mark(texts):
         return mark
-    doubtful = [text for text in texts if is_ambiguous(text) and (not usual or usual not in text)]
+    doubtful = [text for text in texts if is_ambiguous(text)]
+    # Whatever pads 1.2 to 1.200 would not leave 950 bare in the same column.
+    bare = {name for text, (_, name) in texts.items() if text.isdigit() and text != "0"}
+    padded = any(text.endswith("0") and texts[text][1] in bare for text in doubtful)
+    if usual and not padded:
+        doubtful = [text for text in doubtful if usual not in text]
     if doubtful:
-        text = min(doubtful, key=lambda one: texts[one][0])
+        text = min(reversed(doubtful), key=lambda one: texts[one][0])
         row, name = texts[text]
         low, high = sorted((number_in(text, "."), number_in(text, ",")), key=abs)
         raise DataError(
@@ -201,7 +208,7 @@ def _numbers(name: str, column: pd.Series, mark: str) -> Floats:
         return values
     cell = column.iloc[faulty[0]]
     if pd.isna(cell):
-        fault = "the cell is empty, or has no value. Fill it in, or delete the row"
+        fault = EMPTY_CELL
     elif _is_real(cell) or np.isinf(values[faulty[0]]):
         fault = f"{cell} is not finite. Correct it, or delete the row"
     elif is_number(str(cell)):

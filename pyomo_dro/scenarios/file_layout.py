@@ -17,6 +17,7 @@ from pyomo_dro.scenarios.file_numbers import is_missing, is_number, proven_mark
 
 HEAD = 100  # rows that are enough to tell the layout
 SEPARATORS = "\t;|, "
+EMPTY_CELL = "the cell is empty, or has no value. Fill it in, or delete the row"
 
 Rows = list[list[str]]
 
@@ -29,6 +30,7 @@ class Grid:
     cells: pd.DataFrame  # columns by position; the index is the row as a spreadsheet numbers it
     mark: str | None  # the decimal mark, if it is known already
     usual_mark: str | None = None  # how 1.234 reads in this kind of file, if nothing else tells
+    spacers: bool = True  # a row of empty cells is layout, and not a sample with missing values
 
 
 def text_grid(text: str, header: int | None, mark: str | None) -> Grid:
@@ -71,6 +73,11 @@ def text_grid(text: str, header: int | None, mark: str | None) -> Grid:
         raise DataError(_ragged(str(error), top)) from None
     cells.index = pd.RangeIndex(top + 1, top + 1 + len(cells))
     usual = "." if separator == "," or width == 1 else None
+    # A lone empty cell is written as "", which tells it from an empty line.
+    if width == 1 and (empty := re.search('^""$', body, re.MULTILINE)):
+        row = top + 1 + body.count("\n", 0, empty.start())
+        name = _names(names, width, top)[0]
+        raise DataError(f"row {row}, column {name!r}: {EMPTY_CELL}.")
     return Grid(_names(names, width, top), cells, mark, usual)
 
 

@@ -101,7 +101,7 @@ def _parquet_grid(content: bytes, decimal: str | None) -> Grid:
         names = [name or "" for name in table.index.names]
         table = table.reset_index(names=names, allow_duplicates=True)
     cells = table.set_axis(range(table.shape[1]), axis=1).set_axis(range(1, len(table) + 1))
-    return Grid([str(name).strip() for name in table.columns], cells, decimal)
+    return Grid([str(name).strip() for name in table.columns], cells, decimal, spacers=False)
 
 
 def _worksheet(content: bytes, name: str | None) -> pd.DataFrame:
