@@ -37,36 +37,29 @@ def _refuse_unknown(owner: str, given: Any, known: Any) -> None:
             raise OptionError(f"'{owner}' has no option '{name}'. It takes: {', '.join(known)}.")
 
 
-@TransformationFactory.register("dro.divergence", doc="Worst case over a divergence ball.")
-class DivergenceTransformation(Transformation):
-    """Replace the objective, and each declared expectation, by its worst case over a ball.
+class _Counterpart(Transformation):
+    """The counterpart goes on the block `model.dro`, and what it replaces is deactivated."""
 
-    The counterpart goes on the block `model.dro`, and what it replaces is deactivated.
-    """
+    def _apply_to(self, model: Any, **options: Any) -> None:
+        from pyomo_dro.solvers.transform import apply_set
+
+        [kind] = self.CONFIG
+        _refuse_unknown(f"dro.{kind}", options, self.CONFIG)
+        apply_set(model, kind, options.get(kind))
+
+
+@TransformationFactory.register("dro.divergence", doc="Worst case over a divergence ball.")
+class DivergenceTransformation(_Counterpart):
+    """Replace the objective, and each declared expectation, by its worst case over a ball."""
 
     CONFIG = _one_option("divergence", "The ball; dro.KL() at 95% confidence if left out.")
 
-    def _apply_to(self, model: Any, **options: Any) -> None:
-        from pyomo_dro.solvers.transform import apply_divergence
-
-        _refuse_unknown("dro.divergence", options, self.CONFIG)
-        apply_divergence(model, options.get("divergence"))
-
 
 @TransformationFactory.register("dro.perturbation", doc="Worst case over moves of each sample.")
-class PerturbationTransformation(Transformation):
-    """Replace each scenario by its worst case over a set of moves of its data.
-
-    The counterpart goes on the block `model.dro`, and what it replaces is deactivated.
-    """
+class PerturbationTransformation(_Counterpart):
+    """Replace each scenario by its worst case over a set of moves of its data."""
 
     CONFIG = _one_option("perturbation", "The set of moves; dro.Box() if left out.")
-
-    def _apply_to(self, model: Any, **options: Any) -> None:
-        from pyomo_dro.solvers.transform import apply_perturbation
-
-        _refuse_unknown("dro.perturbation", options, self.CONFIG)
-        apply_perturbation(model, options.get("perturbation"))
 
 
 class _Solver:

@@ -7,8 +7,6 @@ from primal import Triangular
 
 import pyomo_dro as dro
 
-pytestmark = pytest.mark.ipopt
-
 CASES = [
     "ordinary",
     "times 1e6",
@@ -79,7 +77,7 @@ def check(loss, case, n, ball):
         assert rewritten.dro.objective() - 1e6 == pytest.approx(plain, rel=1e-5)
 
 
-@pytest.mark.parametrize("n", [30, 300])
+@pytest.mark.parametrize("n", [pytest.param(30, marks=pytest.mark.ipopt), 300])
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize("loss", [portfolio, newsvendor, cvar])
 @pytest.mark.parametrize("k", [3, 2, 1.5, 1, 0.5, 0, -1])
@@ -87,6 +85,7 @@ def test_both_routes_agree(k, loss, case, n):
     check(loss, case, n, dro.CressieRead(k))
 
 
+@pytest.mark.ipopt
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize("loss", [portfolio, newsvendor, cvar])
 def test_both_routes_agree_on_a_users_divergence(loss, case):

@@ -269,8 +269,9 @@ class Divergence:
         if least > -1e6:
             algebra.require_each("above", (w >= least * lam for w in gaps))
         most = float(self._slope(np.array([min(2 / q.min(), 1e30)]), 0.1)[0])
+        most -= 1e-6 * (most - level)  # the conjugate may be singular at the last slope
         if most < 1e6:
-            algebra.require_each("below", (w <= most * lam - 5 * FLOOR for w in gaps))
+            algebra.require_each("below", (w <= most * lam - 2 * FLOOR for w in gaps))
         penalty = algebra.mean(lam * self.conjugate(w / lam) for w in gaps)
         return Dual(eta + self._sized_radius * lam + penalty, eta, lam)
 

@@ -12,37 +12,29 @@ from pyomo_dro.scenarios.declaration import Applied, record_of
 from pyomo_dro.scenarios.describe import describe
 from pyomo_dro.scenarios.problem import Model
 from pyomo_dro.sets.divergences import KL, Divergence, checked_divergence
+from pyomo_dro.sets.perturbations import Box, checked_perturbation
 from pyomo_dro.solvers.scales import estimate_scales
 from pyomo_dro.transforms.divergence import write_robust
 from pyomo_dro.transforms.install import install
 from pyomo_dro.transforms.write_out import write_out
 
 
-def apply_divergence(model: Model, divergence: Any) -> None:
-    divergence = KL() if divergence is None else checked_divergence(divergence)
-    perturbation = _kept(model, adding="divergence", keeping="perturbation")
-    install(model, lambda: _counterpart(model, divergence, perturbation))
-
-
-def apply_perturbation(model: Model, perturbation: Any) -> None:
-    from pyomo_dro.sets.perturbations import Box, checked_perturbation
-
-    perturbation = Box() if perturbation is None else checked_perturbation(perturbation)
-    divergence = _kept(model, adding="perturbation", keeping="divergence")
-    install(model, lambda: _counterpart(model, divergence, perturbation))
-
-
-def _kept(model: Model, adding: str, keeping: str) -> Any:
-    """The set that the other transformation has applied, if it has."""
+def apply_set(model: Model, kind: str, given: Any) -> None:
+    """Apply a "divergence" or a "perturbation", beside any set of the other kind."""
     applied = record_of(model).applied
-    if applied is None:
-        return None
-    if (earlier := getattr(applied, adding)) is not None:
+    if (earlier := getattr(applied, kind, None)) is not None:
         raise ModelError(
-            f"'dro.{adding}' has already been applied to this model, with {earlier!r}. To try "
+            f"'dro.{kind}' has already been applied to this model, with {earlier!r}. To try "
             "several sets, use create_using on the original model, or call dro.solve on it."
         )
-    return getattr(applied, keeping)
+    divergence: Divergence | None
+    if kind == "divergence":
+        divergence = KL() if given is None else checked_divergence(given)
+        perturbation = applied.perturbation if applied else None
+    else:
+        divergence = applied.divergence if applied else None
+        perturbation = Box() if given is None else checked_perturbation(given)
+    install(model, lambda: _counterpart(model, divergence, perturbation))
 
 
 def _counterpart(model: Model, divergence: Divergence | None, perturbation: Any) -> Applied:

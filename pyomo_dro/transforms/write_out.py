@@ -22,7 +22,7 @@ from pyomo_dro.errors import DataError, InfeasibleError, LimitError
 from pyomo_dro.scenarios.problem import Expression, Problem, Row, Template, Variable
 from pyomo_dro.transforms.shelf import Shelf, key_of, put_copy, put_row
 
-SIZE_LIMIT = 30_000_000  # variables, numbers and operators: about 3 GB of Pyomo objects
+SIZE_LIMIT = 30_000_000  # variables, numbers and operators: about 2 GB of Pyomo objects
 
 
 @dataclass
