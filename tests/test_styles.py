@@ -393,7 +393,7 @@ def test_perturbation(style, sense, tmp_path):
 
 
 def test_an_expectation_hidden_in_a_var_is_refused():
-    with pytest.raises(dro.ModelError, match="'net'"):
+    with pytest.raises(dro.ModelError, match=r"'defined'.*Objective itself"):
         dro.solve(objective_in_a_var(1, None))
 
 
