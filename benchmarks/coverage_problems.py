@@ -63,6 +63,12 @@ def tied_assets(assets=5):
     return Case(portfolio_model(assets, 0, 1), sampler, 1.0)
 
 
+def cash_or_risk():
+    """The sample optimum is often cash, whose return does not vary at all."""
+    sampler = partial(gaussian, "returns", np.array([0, 0.03]), np.diag([0, 1]), 0.0)
+    return Case(portfolio_model(2, 0, 1), sampler, 0.03)
+
+
 def mismatch_model(holding, backorder, budget=None, demand=None):
     demand = np.zeros((2, len(holding))) if demand is None else demand
     m = pyo.ConcreteModel("newsvendor")
@@ -133,6 +139,12 @@ def cvar_mixture(freedom=None):
     return Case(cvar.build(tail=CVAR_TAIL), sampler, truth)
 
 
+def persistent_cvar():
+    sampler = partial(gaussian, "loss", np.zeros(1), np.eye(1), 0.6)
+    truth = stats.norm.pdf(stats.norm.isf(CVAR_TAIL)) / CVAR_TAIL
+    return Case(cvar.build(tail=CVAR_TAIL), sampler, truth)
+
+
 def outside(name):
     if "PYOMO_DRO_DATA" not in os.environ:
         raise FileNotFoundError("set PYOMO_DRO_DATA to the folder of outside data")
@@ -164,5 +176,7 @@ UNSEEN = {
     "stocks": lambda: Case(portfolio.build(pd.read_csv(outside("monthly_returns.csv")))),
     "restaurant": lambda: Case(newsvendor.build(pd.read_csv(outside("restaurant_demand.csv")))),
     "ar1_portfolio": partial(long_short_portfolio, persistence=0.6),
+    "ar1_cvar": persistent_cvar,
+    "cash_or_risk": cash_or_risk,
 }
 PROBLEMS = TUNED | UNSEEN

@@ -46,6 +46,19 @@ def newsvendor(demand, sense=pyo.minimize, backorder=3.0, **declaration):
     return finish(m, sum(m.y.values()), sense, {"demand": demand}, [m.x], **declaration)
 
 
+def written_out_newsvendor(demand, backorder=3.0):
+    m = pyo.ConcreteModel()
+    m.days = pyo.RangeSet(0, len(demand) - 1)
+    m.x, m.y = pyo.Var(), pyo.Var(m.days)
+    m.over = pyo.Constraint(m.days, rule=lambda m, s: m.y[s] >= m.x - float(demand[s]))
+    m.under = pyo.Constraint(
+        m.days, rule=lambda m, s: m.y[s] >= backorder * (float(demand[s]) - m.x)
+    )
+    m.objective = pyo.Objective(expr=sum(m.y.values()) / len(demand))
+    dro.declare_scenarios(m, outcome=m.y)
+    return m
+
+
 def newsvendor_losses(x, demand, backorder=3.0):
     demand = np.reshape(demand, (len(demand), -1))
     return np.maximum(x - demand, backorder * (demand - x)).sum(axis=-1)

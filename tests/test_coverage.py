@@ -2,7 +2,7 @@ import numpy as np
 import pandas as pd
 import pyomo.environ as pyo
 import pytest
-from inference_models import mix, newsvendor
+from inference_models import mix, newsvendor, written_out_newsvendor
 from scipy import stats
 
 import pyomo_dro as dro
@@ -73,6 +73,15 @@ def test_a_study_records_what_confidence_interval_returns():
     for row in found.itertuples():
         ci = dro.confidence_interval(model, side=row.side)
         assert (row.lower, row.upper) == pytest.approx((ci.lower, ci.upper), rel=1e-5)
+
+
+def test_a_written_out_model_gives_the_same_study():
+    demand = np.random.default_rng(0).lognormal(size=30)
+    options = {"sizes": [101], "replications": 3, "methods": ["dgn", "normal"]}
+    one, many = (
+        dro.coverage(make(demand), **options) for make in (newsvendor, written_out_newsvendor)
+    )
+    pd.testing.assert_frame_equal(one.intervals, many.intervals, rtol=1e-3)
 
 
 def run_both(**workers):

@@ -8,6 +8,7 @@ import pytest
 from inference_models import capacity, covered_on_average, mix, newsvendor, newsvendor_losses
 
 import pyomo_dro as dro
+from models import service_level
 
 senses = pytest.mark.parametrize("sense", [pyo.minimize, pyo.maximize])
 TRAIN, TEST = np.split(np.random.default_rng(0).lognormal(2, 0.5, size=(240, 2)), [40])
@@ -150,6 +151,17 @@ def test_the_criterion_decides(sense):
     cautious = dro.tune(mix(losses, sense), criterion="cvar", **options)
     assert cautious.size == 2
     assert "It beats size 0" in repr(cautious)
+
+
+def test_tune_meets_expectations_on_held_out_samples():
+    model = service_level.build(service_level.synthetic(40, 2))
+    found = dro.tune(model, dro.KL(), sizes=[0, 0.1, 0.3])
+    assert found.table["violation"].iloc[0] > 0
+    assert (found.size, found.table.loc[0.1, "violation"]) == (0.1, 0)
+    assert "broke an expectation" in repr(found)
+    held_out = {"demand": service_level.synthetic(40, 2) * 1.1}
+    table = dro.frontier(model, dro.KL(), sizes=[0, 1], samples=held_out).table
+    assert (table["test_violation"] > 0).tolist() == [True, False]
 
 
 def test_tune_puts_feasibility_first():

@@ -59,7 +59,7 @@ def training(masses: Floats, fold: int) -> Floats:
     return rest / rest.sum()
 
 
-def pooled(losses: Floats, masses: Floats) -> HeldOut:
+def _pooled(losses: Floats, masses: Floats) -> HeldOut:
     """From each fold's losses in every scenario, those in its own."""
     own = masses.T > 0
     return HeldOut(losses.T[own], masses.T[own])
@@ -79,7 +79,7 @@ def cross_fit(fitter: Fitter, calibration: Calibration) -> tuple[list[HeldOut], 
             for _ in range(splits):
                 masses = fold_masses(fitter.q, calibration, folds, rng)
                 fits = [_fit_without(fitter, masses, fold) for fold in range(len(masses))]
-                held_out.append(pooled(np.array([fit.losses for fit in fits]), masses))
+                held_out.append(_pooled(np.array([fit.losses for fit in fits]), masses))
                 every += fits
             return held_out, every
     return [], []

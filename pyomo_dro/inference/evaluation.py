@@ -16,7 +16,13 @@ from pyomo_dro.errors import InfeasibleError, OptionError
 from pyomo_dro.inference.bounds import Bounds
 from pyomo_dro.inference.calibration import calibrate, in_sense, normal_quantile, supported, tail_of
 from pyomo_dro.inference.fitting import Fitter
-from pyomo_dro.inference.scoring import SLACK, Scorer, decision_vector, named_values, summarise
+from pyomo_dro.inference.scoring import (
+    Scorer,
+    decision_vector,
+    expectation_levels,
+    named_values,
+    summarise,
+)
 from pyomo_dro.scenarios.declaration import record_of
 from pyomo_dro.scenarios.describe import describe
 from pyomo_dro.scenarios.problem import Model, Problem
@@ -121,7 +127,8 @@ def evaluate(
 
     outcomes, weights = supported(sense * found.losses, q)
     marks = np.quantile(outcomes, levels, method="inverted_cdf", weights=weights)
-    expectations, violated = _expectations(problem, found.terms, q * np.isfinite(found.losses))
+    names = [expectation.source.name for expectation in problem.expectations]
+    sides, violations = expectation_levels(problem, found, q)
     return Performance(
         mean=sense * (math.inf if summary.infeasible else summary.mean),
         lower=lower,
@@ -134,28 +141,13 @@ def evaluate(
         tail=tail,
         infeasible=summary.infeasible,
         worst_case=worst_case,
-        expectations=expectations,
-        violated=violated,
+        expectations=dict(zip(names, sides.tolist(), strict=True)),
+        violated=[names[k] for k in np.flatnonzero(violations)],
         outcomes=pd.Series(sense * found.losses, problem.labels, name="outcome"),
         probabilities=pd.Series(q, problem.labels, name="probability"),
         in_sample=samples is None,
         block_length=calibration.block_length,
     )
-
-
-def _expectations(
-    problem: Problem, terms: Floats, weights: Floats
-) -> tuple[dict[str, float], list[str]]:
-    levels: dict[str, float] = {}
-    violated = []
-    if weights.any():
-        for expectation, row in zip(problem.expectations, terms, strict=True):
-            row, shares = supported(row, weights / weights.sum())
-            level = levels[expectation.source.name] = float(shares @ row)
-            slack = SLACK * float(shares @ np.abs(row))
-            if not expectation.lower - slack <= level <= expectation.upper + slack:
-                violated.append(expectation.source.name)
-    return levels, violated
 
 
 def _problem_and_decision(model: Model, samples: Any, decision: Any) -> tuple[Problem, Floats]:
@@ -226,9 +218,9 @@ def optimality_gap(
     ball = EmpiricalLikelihood(rho=normal_quantile(miss) ** 2).sized(problem.sample_size)
     bounds = Bounds(fitter, ball, block_length)
     return OptimalityGap(
-        lower=max(-bounds.upper(miss), 0.0),
-        upper=max(-bounds.lower(miss), 0.0),
-        estimate=max(-fitter.average.value, 0.0),
+        lower=max(0.0, -bounds.upper(miss)),
+        upper=max(0.0, -bounds.lower(miss)),
+        estimate=max(0.0, -fitter.average.value),
         confidence=confidence,
         in_sample=samples is None,
         block_length=bounds.calibration.block_length,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -47,7 +48,7 @@ class Fitter:
         self.problem = problem
         self.q = problem.probabilities
         self.optimizer = optimizer_for(problem, solver)
-        self.tol = number_within(tol, "tol", 1e-12, 1, below=True)
+        self.tol = self.asked = number_within(tol, "tol", 1e-12, 1, below=True)
         self.baseline = np.zeros(problem.size) if baseline is None else baseline
         self.statuses: set[str] = set()
         self.average = self.fit(self.q, self.tol)
@@ -86,6 +87,8 @@ class Fitter:
     ) -> Optimum:
         effort = Effort(tol)
         optimum = self.optimizer.minimise(divergence, weights, effort, start=start, among=among)
+        if optimum.status == "stalled" and optimum.gap <= self.asked:
+            optimum = replace(optimum, status="optimal")
         self.statuses.add(finished(optimum).status)
         return optimum
 

@@ -11,7 +11,7 @@ from pyomo_dro.arrays import Floats
 from pyomo_dro.display import Result
 from pyomo_dro.errors import InfeasibleError, UnboundedError
 from pyomo_dro.inference.parallel import counted
-from pyomo_dro.inference.scoring import Scorer, decision_vector, summarise
+from pyomo_dro.inference.scoring import Scorer, decision_vector, expectation_levels, summarise
 from pyomo_dro.inference.sweep import Grid, plan_sweep
 from pyomo_dro.scenarios.describe import describe
 from pyomo_dro.scenarios.problem import Model, Problem
@@ -77,7 +77,8 @@ def frontier(
     own = Scorer(problem, solver)
     test = None if samples is None else Scorer(describe(model, samples), solver)
     names = [variable.name for variable in problem.decisions]
-    rows, decisions = [], []
+    rows: list[dict[str, Any]] = []
+    decisions = []
     for point in counted(sweep.solve(problem, solver, tol), len(sweep.sizes), "frontier", progress):
         row: dict[str, Any] = {"value": problem.sense * point.value}
         named = {}
@@ -86,9 +87,7 @@ def frontier(
             losses = own.score(point.x).losses if point.losses is None else point.losses
             row |= _columns(problem, losses, tail, ["nominal", "std", "cvar"])
             if test is not None:
-                losses = test.score(decision_vector(test.problem, named)).losses
-                headings = ["test_mean", "test_std", "test_cvar", "test_infeasible"]
-                row |= _columns(test.problem, losses, tail, headings)
+                row |= _test_columns(test, named, tail)
         rows.append(row | {"gap": point.gap, "status": point.status})
         decisions.append(named)
     if all("nominal" not in row for row in rows):
@@ -102,6 +101,18 @@ def _columns(problem: Problem, losses: Floats, tail: float, names: list[str]) ->
     mean, std, cvar, infeasible = summarise(losses, problem.probabilities, tail)
     figures = problem.sense * mean, std, problem.sense * cvar, infeasible
     return dict(zip(names, figures, strict=False))
+
+
+def _test_columns(test: Scorer, named: dict[str, float], tail: float) -> dict[str, float]:
+    problem = test.problem
+    found = test.score(decision_vector(problem, named))
+    names = ["test_mean", "test_std", "test_cvar", "test_infeasible"]
+    columns = _columns(problem, found.losses, tail, names)
+    if problem.expectations:
+        columns["test_violation"] = expectation_levels(problem, found, problem.probabilities)[
+            1
+        ].max()
+    return columns
 
 
 def unsolvable(status: str) -> Exception:

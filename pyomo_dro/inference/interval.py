@@ -22,7 +22,7 @@ from pyomo_dro.sets.divergences import EmpiricalLikelihood, checked_divergence
 PROOFS = {
     "proven": "proven",
     "local": "from a local search",
-    "bound": "only an outer bound, since the model is not known to be convex",
+    "bound": "a min-max bound, which may lie further out (as with integer variables)",
 }
 
 

@@ -46,6 +46,22 @@ def summarise(losses: Floats, weights: Floats, tail: float) -> Summary:
     return Summary(float(weights @ losses), spread(losses, weights), cvar, infeasible)
 
 
+def expectation_levels(
+    problem: Problem, found: Evaluation, weights: Floats
+) -> tuple[Floats, Floats]:
+    """Each expectation over the feasible scenarios, and its violation over its terms' mean size."""
+    used = (weights > 0) & np.isfinite(found.losses)
+    if not used.any():
+        return np.full(len(found.terms), math.nan), np.zeros(len(found.terms))
+    terms, shares = found.terms[:, used], weights[used] / weights[used].sum()
+    levels = terms @ shares
+    lower, upper = np.reshape([(e.lower, e.upper) for e in problem.expectations], (-1, 2)).T
+    excess = np.abs(levels - np.clip(levels, lower, upper))
+    sizes = np.abs(terms) @ shares + excess
+    violations = excess / np.where(sizes > 0, sizes, 1)
+    return levels, np.where(violations > SLACK, violations, 0.0)
+
+
 class Scorer:
     """Compiles the problem once, for any number of decisions."""
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from pyomo_dro.arrays import Floats
 from pyomo_dro.errors import UnboundedError
-from pyomo_dro.inference.fitting import Fit, Fitter
+from pyomo_dro.inference.fitting import FINEST, Fit, Fitter
 from pyomo_dro.sets.ball import Divergence
 
 Proof: TypeAlias = Literal["proven", "local", "bound"]
@@ -77,7 +77,8 @@ class Search:
             return End(-math.inf, "proven")
         proven = settled and fitter.statuses == {"optimal"}
         # A decision whose loss never varies says nothing about how far the value could fall.
-        telling = next((fit for fit in run.leaders if np.ptp(fit.losses) > 0), run.best)
+        varying = (fit for fit in run.leaders if np.ptp(fit.losses) > FINEST * fitter.scale)
+        telling = next(varying, run.best)
         return End(run.best.value, "proven" if proven else "local", telling)
 
     def _explore(self, run: _Descents) -> None:

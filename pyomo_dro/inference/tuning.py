@@ -12,13 +12,20 @@ import pandas as pd
 
 from pyomo_dro.arrays import Floats
 from pyomo_dro.display import Result, text_of
-from pyomo_dro.errors import DataError, InfeasibleError, OptionError, UnboundedError
+from pyomo_dro.engine.optimizer import Evaluation
+from pyomo_dro.errors import (
+    DataError,
+    InfeasibleError,
+    OptionError,
+    UnboundedError,
+    UnsupportedError,
+)
 from pyomo_dro.inference.calibration import Calibration, calibrate, whole_number
-from pyomo_dro.inference.crossfit import HeldOut, fold_masses, pooled, training
+from pyomo_dro.inference.crossfit import fold_masses, training
 from pyomo_dro.inference.fitting import Fitter
 from pyomo_dro.inference.frontier import unsolvable
 from pyomo_dro.inference.parallel import run_jobs
-from pyomo_dro.inference.scoring import Scorer, summarise
+from pyomo_dro.inference.scoring import Scorer, expectation_levels, summarise
 from pyomo_dro.inference.sweep import Grid, Sweep, plan_sweep
 from pyomo_dro.scenarios.describe import describe
 from pyomo_dro.scenarios.problem import Model, Problem
@@ -63,6 +70,8 @@ class Tuning(Result):
             notes.append(
                 f"Size {least} more often left a held-out sample with no feasible recourse."
             )
+        elif first.get("violation", 0) > 0:
+            notes.append(f"Size {least} broke an expectation constraint on the held-out samples.")
         else:
             gain, error = abs(first["score"] - self.score), first["standard_error"]
             doubt = "" if gain > 2 * error else ", so that may be chance"
@@ -98,14 +107,20 @@ def tune(
 ) -> Tuning:
     """The size whose decisions do best on held-out samples. The sets are as in `frontier`.
 
-    `criterion` is "mean", or "cvar" for the mean of the worst `tail`. Feasibility comes first:
-    only the sizes that are least often infeasible compete. Dependent samples are held out in
-    blocks. The folds run on `n_jobs` processes, or on a Dask `client`.
+    `criterion` is "mean", or "cvar" for the mean of the worst `tail`. Feasibility comes first: only
+    the sizes that are least often infeasible, and then least break the expectation constraints,
+    compete. Dependent samples are held out in blocks. The folds run on `n_jobs` processes, or on a
+    Dask `client`.
     """
     if criterion not in ("mean", "cvar"):
         raise OptionError(f"criterion must be 'mean' or 'cvar', not {criterion!r}.")
     tail = number_within(tail, "tail", 1e-9, 1)
     problem = describe(model)
+    if problem.nominal:
+        raise UnsupportedError(
+            f"Constraint '{problem.nominal[0].name}' ties all the scenarios together, so none can "
+            "be held out. Declare it with dro.declare_expectation, or use dro.frontier."
+        )
     sweep = plan_sweep(model, problem, divergence, perturbation, sizes, vary, GRID)
     calibration = _calibration(problem, block_length, solver)
     rng = np.random.default_rng(whole_number(seed, "seed", 0))
@@ -116,12 +131,15 @@ def tune(
     work = partial(_run_fold, model, sweep, solver, tol)
     found = run_jobs(work, jobs, n_jobs, client, "tune", progress)
 
-    losses = np.full((len(sweep.sizes), *masses.shape), math.inf)
-    for k, (held_out, _) in enumerate(found):
-        losses[:, k, masses[k] > 0] = held_out
     if not any(set(statuses) - {"infeasible", "unbounded"} for _, statuses in found):
         raise unsolvable(found[0][1][0])
-    table, best = _compare([pooled(each, masses) for each in losses], criterion, tail, calibration)
+    # In the order of the samples, which the allowance for dependence needs.
+    order = np.argsort(np.nonzero(masses)[1], kind="stable")
+    outputs = np.concatenate([outputs for outputs, _ in found], axis=2)[:, :, order]
+    results = [Evaluation(each[0], each[1:]) for each in outputs]
+    table, best = _compare(
+        problem, results, masses[masses > 0][order], criterion, tail, calibration
+    )
     table[["score", "mean", "cvar"]] *= problem.sense
     table.index = pd.Index(sweep.sizes, name="size")
     size, score = sweep.sizes[best], float(table["score"].iloc[best])
@@ -143,17 +161,20 @@ def _calibration(problem: Problem, block_length: Any, solver: Any) -> Calibratio
 def _run_fold(
     model: Model, sweep: Sweep, solver: Any, tol: float | None, job: tuple[Floats, Floats]
 ) -> tuple[Floats, list[str]]:
-    """For each size, the held-out losses and the status of the solve."""
+    """For each size: the held-out losses and terms, stacked, and the status of the solve."""
     problem, (weights, held) = describe(model), job
     train = _part(problem, weights, keep=problem.probabilities == 0)
     test = Scorer(_part(problem, held), solver)
-    losses = np.full((len(sweep.sizes), test.problem.size), math.inf)
+    outputs = np.full(
+        (len(sweep.sizes), 1 + len(problem.expectations), test.problem.size), math.inf
+    )
     statuses = []
     for k, point in enumerate(sweep.solve(train, solver, tol)):
         statuses.append(point.status)
         if point.x is not None:
-            losses[k] = test.score(point.x).losses
-    return losses, statuses
+            found = test.score(point.x)
+            outputs[k, 0], outputs[k, 1:] = found.losses, found.terms
+    return outputs, statuses
 
 
 def _part(problem: Problem, weights: Floats, keep: Any = False) -> Problem:
@@ -162,26 +183,41 @@ def _part(problem: Problem, weights: Floats, keep: Any = False) -> Problem:
 
 
 def _compare(
-    results: list[HeldOut], criterion: str, tail: float, calibration: Calibration
+    problem: Problem,
+    results: list[Evaluation],
+    weights: Floats,
+    criterion: str,
+    tail: float,
+    calibration: Calibration,
 ) -> tuple[pd.DataFrame, int]:
-    table = pd.DataFrame([summarise(*result, tail) for result in results]).drop(columns="std")
+    """The table of scores, as losses, and the position of the best size."""
+    summaries = [summarise(result.losses, weights, tail) for result in results]
+    table = pd.DataFrame(summaries).drop(columns="std")
     table.insert(0, "score", table[criterion])
-    scores = table["score"].where(table["infeasible"] <= table["infeasible"].min() + 1e-12)
+    # No size can meet an equality on new samples, so those do not count.
+    one_sided = np.array([e.lower < e.upper for e in problem.expectations], dtype=bool)
+    if one_sided.any():
+        violations = [expectation_levels(problem, result, weights)[1] for result in results]
+        table["violation"] = np.array(violations)[:, one_sided].max(axis=1)
+    competing = table
+    for column in table.columns.intersection(["infeasible", "violation"]):
+        competing = competing[competing[column] <= competing[column].min() + 1e-12]
     # Within rounding of the best, the least robust size wins.
-    best = int((scores <= scores.min() + 1e-9 * abs(scores.min())).argmax())
+    scores = competing["score"]
+    best = int((scores <= scores.min() + 1e-9 * abs(scores.min())).idxmax())
 
-    def influence(losses: Floats, weights: Floats) -> Floats:
+    def influence(losses: Floats, shares: Floats) -> Floats:
         if criterion == "mean":
             return losses
-        threshold = np.quantile(losses, 1 - tail, method="inverted_cdf", weights=weights)
+        threshold = np.quantile(losses, 1 - tail, method="inverted_cdf", weights=shares)
         return np.maximum(losses - threshold, 0) / tail
 
     errors = np.full(len(results), math.nan)
-    for k, (losses, weights) in enumerate(results):
-        both = np.isfinite(losses) & np.isfinite(results[best].losses)
+    for k, result in enumerate(results):
+        both = np.isfinite(result.losses) & np.isfinite(results[best].losses)
         if both.sum() > calibration.block_length:
             shares = weights[both] / weights[both].sum()
-            excess = influence(losses[both], shares) - influence(results[best].losses[both], shares)
-            errors[k] = calibration.standard_error(excess, shares)
+            own, least = (influence(each.losses[both], shares) for each in (result, results[best]))
+            errors[k] = calibration.standard_error(own - least, shares)
     table.insert(1, "standard_error", errors)
     return table, best
