@@ -1,7 +1,7 @@
 """Every `python` and `sh` block of the README and the manual runs, and every link leads somewhere.
 
-A page's blocks run in order, in a scratch folder that holds a copy of models/. Its Python blocks
-share one namespace. A block that installs something, or runs the tests or the benchmarks, is
+A page's blocks run in order, in a scratch folder that holds a copy of models/ and docs/. Its Python
+blocks share one namespace. A block that installs something, or runs the tests or the benchmarks, is
 fenced as `bash` and is not run here.
 """
 
@@ -15,6 +15,7 @@ import textwrap
 from pathlib import Path
 from types import ModuleType
 
+import matplotlib
 import pytest
 
 import pyomo_dro as dro
@@ -27,14 +28,17 @@ each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 @pytest.fixture
 def scratch(tmp_path, monkeypatch):
-    shutil.copytree(ROOT / "models", tmp_path / "models")
+    for folder in ("models", "docs"):
+        shutil.copytree(ROOT / folder, tmp_path / folder)
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setenv("PATH", sysconfig.get_path("scripts"), prepend=os.pathsep)
     monkeypatch.setenv("MPLBACKEND", "agg")
+    matplotlib.use("agg")
+    before = set(sys.modules)
     yield tmp_path
-    for name, module in list(sys.modules.items()):
-        if str(vars(module).get("__file__")).startswith(str(tmp_path)):
+    for name in set(sys.modules) - before:
+        if str(vars(sys.modules[name]).get("__file__")).startswith(str(tmp_path)):
             del sys.modules[name]
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import shlex
+import time
 from argparse import Namespace
 from collections.abc import Callable
 from typing import Any, TextIO
@@ -21,6 +22,7 @@ from pyomo_dro.scenarios.declaration import record_of
 
 EFFORT = ("solver", "tol")
 SWEEP = ("sizes", "vary", "tail", *EFFORT)
+PATIENCE = 2.0  # seconds
 CUT_SHORT = ("time_limit", "interrupted")
 
 
@@ -45,9 +47,12 @@ def init(job: Job) -> None:
 
 def solve(job: Job) -> None:
     """find the robust decision, its value and the confidence interval"""
-    solution = _solved(job, *job.sets())
+    sets, start = job.sets(), time.monotonic()
+    solution = _solved(job, *sets)
     job.show(solution, solution.decision)
     if not job.options.json and not job.options.no_interval and job.status not in CUT_SHORT:
+        if time.monotonic() - start > PATIENCE:
+            job.tell("The interval takes several more solves. --no-interval leaves it out.")
         found = _attempt("confidence interval", lambda: _interval(job))
         for part in [found, *price_of_robustness([solution, found])]:
             job.print("\n" + (paragraph(part) if isinstance(part, str) else part.summary(ROWS)))
