@@ -5,6 +5,7 @@ Every `pyomo` command imports this file, so the code that does the work loads on
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from typing import Any, NoReturn, Self
 
 from pyomo.common.collections import Bunch
@@ -62,10 +63,11 @@ class PerturbationTransformation(_Counterpart):
     CONFIG = _one_option("perturbation", "The set of moves; dro.Box() if left out.")
 
 
-class _Solver:
-    """What Pyomo's scripts expect of a solver, besides `solve`."""
+class _Solver(ABC):
+    """What Pyomo's scripts expect of a solver."""
 
     name: str
+    _time_option: str
 
     def __init__(self, options: Any = None, **_: Any) -> None:
         self.options = Bunch(**(options or {}))
@@ -74,7 +76,7 @@ class _Solver:
         return self
 
     def __exit__(self, *_: object) -> None:
-        pass
+        return None
 
     def available(self, exception_flag: bool = True) -> bool:
         return True
@@ -91,10 +93,24 @@ class _Solver:
             options = OptSolver._options_string_to_dict(options)
         self.options.update(dict(options or {}))
 
-    def _own_options(self, keywords: dict[str, Any]) -> dict[str, Any]:
-        """The solver's options, then the call's."""
+    def solve(
+        self,
+        model: Any,
+        *,
+        tee: bool = False,
+        load_solutions: bool = True,
+        timelimit: float | None = None,
+        **keywords: Any,
+    ) -> Any:
+        """Other keywords, like the entries of `options`, override the solver's own options."""
         given = {**self.options, **(keywords.pop("options", None) or {}), **keywords}
-        return {name: value for name, value in given.items() if name not in _PYOMO_KEYWORDS}
+        options = {name: value for name, value in given.items() if name not in _PYOMO_KEYWORDS}
+        if timelimit:
+            options[self._time_option] = float(timelimit)
+        return self._solve(model, options, tee, load_solutions)
+
+    @abstractmethod
+    def _solve(self, model: Any, options: dict[str, Any], tee: bool, load: bool) -> Any: ...
 
 
 @SolverFactory.register("dro.ipopt", doc="Ipopt: an executable if there is one, else CasADi's.")
@@ -102,6 +118,7 @@ class IpoptSolver(_Solver):
     """Ipopt, wherever it is installed. It refuses integer variables."""
 
     name = "dro.ipopt"
+    _time_option = "max_wall_time"
     config_block = OptSolver.config_block  # the options of the `pyomo solve` command
 
     def __init__(self, executable: str | None = None, **keywords: Any) -> None:
@@ -116,23 +133,11 @@ class IpoptSolver(_Solver):
             raise SolverError(ipopt.MISSING)
         return found
 
-    def solve(
-        self,
-        model: Any,
-        *,
-        tee: bool = False,
-        load_solutions: bool = True,
-        timelimit: float | None = None,
-        **keywords: Any,
-    ) -> Any:
-        """Other keywords, like the entries of `options`, are Ipopt's own options."""
+    def _solve(self, model: Any, options: dict[str, Any], tee: bool, load: bool) -> Any:
         from pyomo_dro.solvers import ipopt
 
-        options = self._own_options(keywords)
-        if timelimit:
-            options["max_wall_time"] = float(timelimit)
         return ipopt.solve(
-            model, options, executable=self._executable, tee=tee, load_solutions=load_solutions
+            model, options, executable=self._executable, tee=tee, load_solutions=load
         )
 
 
@@ -141,6 +146,7 @@ class RobustSolver(_Solver):
     """`dro.solve` as a Pyomo solver. The last `Solution` is kept in `solution`."""
 
     name = "dro"
+    _time_option = "time_limit"
     solution: Any = None
 
     def config_block(self, init: bool = False) -> NoReturn:
@@ -150,24 +156,12 @@ class RobustSolver(_Solver):
             "solve', or pass --transform dro.divergence --solver dro.ipopt."
         )
 
-    def solve(
-        self,
-        model: Any,
-        *,
-        tee: bool = False,
-        load_solutions: bool = True,
-        timelimit: float | None = None,
-        **keywords: Any,
-    ) -> Any:
-        """Other keywords, like the entries of `options`, are those of `dro.solve`."""
+    def _solve(self, model: Any, options: dict[str, Any], tee: bool, load: bool) -> Any:
         from pyomo_dro.solvers.as_pyomo_solver import OPTIONS, solve_to_results
 
-        options = self._own_options(keywords)
         _refuse_unknown(self.name, options, OPTIONS)
-        if timelimit:
-            options["time_limit"] = timelimit
         if tee:
             options.setdefault("progress", True)
         self.solution = None
-        results, self.solution = solve_to_results(model, options, load_solutions)
+        results, self.solution = solve_to_results(model, options, load)
         return results
