@@ -59,7 +59,7 @@ def _engine_for(problem: Problem, client: Any) -> Engine | None:
     if client is None:
         engine = CompiledEngine(compiled)
     else:
-        from pyomo_dro.engine.cluster import ClusterLosses
+        from pyomo_dro.engine.cluster import ClusterLosses, checked_client
 
-        engine = CompiledEngine(compiled, partial(ClusterLosses, client))
+        engine = CompiledEngine(compiled, partial(ClusterLosses, checked_client(client)))
     return engine if engine.can_solve else None
