@@ -17,6 +17,7 @@ from inference_models import (
 from scipy import stats
 
 import pyomo_dro as dro
+from models import mean_cvar
 from pyomo_dro.inference.calibration import Calibration
 from pyomo_dro.inference.crossfit import fold_masses
 from pyomo_dro.inference.dependence import choose_block_length, variance_inflation
@@ -201,6 +202,30 @@ def test_objective_and_expectation_share_one_distribution(sense, equality):
     ci = dro.confidence_interval(model, divergence=dro.ChiSquare(radius=0.1))
     assert as_losses(sense, ci.l_n, ci.u_n) == pytest.approx((4.070292, 5.280596), abs=2e-6)
     assert ci.lower <= ci.l_n and ci.u_n <= ci.upper
+
+
+def test_a_cvar_written_as_an_expectation_gives_the_same_ends():
+    returns = mean_cvar.synthetic(20)
+    declared = dro.confidence_interval(mean_cvar.build(returns))
+    m = mean_cvar.build(returns)
+    plain = pyo.ConcreteModel()
+    for name in (
+        "assets",
+        "returns",
+        "weight",
+        "threshold",
+        "excess",
+        "gain",
+        "invested",
+        "beyond",
+    ):
+        component = m.component(name)
+        m.del_component(component)
+        plain.add_component(name, component)
+    loss = 0.25 * (plain.threshold + plain.excess / 0.1) - plain.gain
+    finish(plain, loss, pyo.maximize, {"returns": returns}, [plain.weight, plain.threshold])
+    direct = dro.confidence_interval(plain)
+    assert (declared.l_n, declared.u_n) == pytest.approx((direct.l_n, direct.u_n), rel=1e-4)
 
 
 def test_weights_that_break_an_expectation_give_an_infinite_end():

@@ -7,17 +7,20 @@ multipliers, plain alternation stalls.
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 
 import numpy as np
 
 from pyomo_dro.arrays import Floats
 from pyomo_dro.errors import InfeasibleError, UnboundedError
+from pyomo_dro.inference.calibration import spread, supported
 from pyomo_dro.inference.fitting import Fit, Fitter
 from pyomo_dro.inference.search import MOST_STEPS, End, scattered
 from pyomo_dro.sets.ball import Divergence
 
 SUFFICIENT = 0.3  # of the gain that the slope promises
-HALVINGS = 12
+HALVINGS = 5
+RIDGE_STEPS = 60
 
 
 class CoupledSearch:
@@ -45,20 +48,56 @@ class CoupledSearch:
             return End(average.value, "proven", average)
         try:
             best = self._climb(sign, ball, average)
-            for weights in self._starts(ball):
-                if start := self._fit(sign, weights, average):
+            for direction in self._directions(sign):
+                if start := self._fit(
+                    sign, ball.worst(direction, average.weights).weights, average
+                ):
                     best = max(best, self._climb(sign, ball, start), key=lambda f: sign * f.value)
+            if sign > 0:
+                best = self._follow_ridge(ball, best)
         except (InfeasibleError, UnboundedError):
             return End(sign * math.inf, "proven")
         return End(best.value, "local", best)
 
-    def _starts(self, ball: Divergence) -> list[Floats]:
-        """The weights that most tighten or loosen each constraint, and some random ones."""
-        q, average = self.fitter.q, self.fitter.average
-        rng = np.random.default_rng(0)
-        directions = [side * terms for terms in average.terms for side in (1, -1)]
-        directions += [scattered(np.ones(len(q)), 2, rng) for _ in range(self.starts // 4)]
-        return [ball.worst(direction, q).weights for direction in directions]
+    def _directions(self, sign: int) -> Iterator[Floats]:
+        """What the starts lean towards: each side of each constraint, and far-off decisions."""
+        fitter, rng = self.fitter, np.random.default_rng(0)
+        for terms in fitter.average.terms:
+            yield from (terms, -terms)
+        # The greatest value has few local optima, and the least has many.
+        for k in range(self.starts // 4 if sign > 0 else self.starts):
+            weights = scattered(fitter.q, (4, 2)[k % 2], rng)
+            try:
+                yield sign * fitter.fit(weights, fitter.rough, fitter.average.x).losses
+            except (InfeasibleError, UnboundedError):
+                yield weights
+
+    def _follow_ridge(self, ball: Divergence, best: Fit) -> Fit:
+        """Where two decisions tie, neither one's slope leads uphill, but a mix of the two does."""
+        from scipy.optimize import minimize
+
+        fitter, q = self.fitter, self.fitter.q
+        unit = spread(*supported(best.losses, q)) or 1.0
+        slopes, shares = (best.losses[None] - best.value) / unit, np.ones(1)
+        level = best.value
+
+        def mixed(shares: Floats, slopes: Floats) -> tuple[float, Floats]:
+            extreme = ball.worst(shares @ slopes, q)
+            return extreme.value, slopes @ extreme.weights
+
+        whole = {"type": "eq", "fun": lambda shares: shares.sum() - 1, "jac": np.ones_like}
+        for _ in range(RIDGE_STEPS):
+            options = {"bounds": [(0, 1)] * len(shares), "constraints": whole, "tol": 1e-12}
+            shares = minimize(mixed, shares, (slopes,), "SLSQP", jac=True, **options).x
+            top = ball.worst(shares @ slopes, q)
+            if level + unit * top.value <= best.value + fitter.tol * fitter.scale:
+                break
+            if not (trial := self._fit(1, top.weights, best)):
+                break
+            best = max(best, trial, key=lambda fit: fit.value)
+            slopes = np.vstack([slopes, (trial.losses - level) / unit])
+            shares = np.append(shares, 0.0)
+        return best
 
     def _climb(self, sign: int, ball: Divergence, fit: Fit) -> Fit:
         fitter = self.fitter
