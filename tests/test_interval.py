@@ -121,6 +121,15 @@ def test_a_small_ball_does_not_narrow_the_interval():
     assert small.u_n - small.l_n < 0.1 * (usual.u_n - usual.l_n)
 
 
+def test_an_applied_wasserstein_ball_adds_its_radius_times_the_steepest_slope():
+    model = newsvendor(demand())
+    plain = dro.confidence_interval(model)
+    pyo.TransformationFactory("dro.perturbation").apply_to(model, perturbation=dro.Wasserstein(0.2))
+    moved = dro.confidence_interval(model)
+    assert (moved.l_n, moved.u_n) == pytest.approx((plain.l_n + 0.6, plain.u_n + 0.6), rel=1e-5)
+    assert moved.exact
+
+
 def test_a_transformed_model_uses_its_sets():
     ball, box = dro.TotalVariation(radius=0.05), dro.Box(0.5)
     model = newsvendor(demand())

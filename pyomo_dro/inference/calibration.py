@@ -83,6 +83,15 @@ def calibrate(problem: Problem, block_length: Any, *series: Floats) -> Calibrati
     return Calibration(size, max(map(choose_block_length, finite), default=1))
 
 
+def sample_size_of(problem: Problem, purpose: str) -> float:
+    if problem.sample_size is None:
+        raise OptionError(
+            f"{purpose} needs a sample size, and the probabilities are not equal. Give "
+            "sample_size= in the declaration: the number of observations behind them."
+        )
+    return problem.sample_size
+
+
 def tail_of(confidence: Any, side: Any = "both") -> float:
     """The chance of a miss that each finite end may have."""
     if side not in SIDES:

@@ -15,7 +15,7 @@ from pyomo_dro.arrays import Ints, positions_by_group
 from pyomo_dro.display import Result
 from pyomo_dro.errors import InfeasibleError, OptionError, UnboundedError, UnsupportedError
 from pyomo_dro.inference.calibration import tail_of, whole_number
-from pyomo_dro.inference.fitting import Fitter, perturbed_problem
+from pyomo_dro.inference.fitting import Fitter, subject_of
 from pyomo_dro.inference.interval import Intervals, family_for
 from pyomo_dro.inference.parallel import run_jobs
 from pyomo_dro.scenarios.problem import Problem
@@ -121,7 +121,7 @@ def coverage(
     if truth is None:
         if sampler is not None:
             truth_size = int(np.clip(TRUTH_FACTOR * max(sizes), *TRUTH_SIZES))
-        problem = study.draw(truth_size, 0) if truth_size else perturbed_problem(model)[0]
+        problem = study.draw(truth_size, 0) if truth_size else subject_of(model).problem
         truth = problem.sense * Fitter(problem, solver, min(tol, 1e-6)).average.value
     truth = number_within(truth, "truth", -math.inf, math.inf)
 
@@ -179,7 +179,7 @@ class _Study:
 
     def __call__(self, job: tuple[int, range]) -> list[tuple[Any, ...]]:
         n, replications = job
-        population = None if self.sampler else perturbed_problem(self.model)[0]
+        population = None if self.sampler else subject_of(self.model).problem
         rows = []
         for replication in replications:
             for side, ends, saa in self._replicate(self.draw(n, replication, population)):
@@ -195,9 +195,9 @@ class _Study:
             )
         samples = self.sampler(rng, n)
         if isinstance(self.model, BlockData):
-            problem = perturbed_problem(self.model, samples)[0]
+            problem = subject_of(self.model, samples).problem
         else:
-            problem = perturbed_problem(self.model(samples))[0]
+            problem = subject_of(self.model(samples)).problem
         if problem.sample_size != n:
             raise OptionError(
                 f"sampler(rng, {n}) led to {problem.size} scenarios. It must return n equally "

@@ -12,9 +12,16 @@ import pandas as pd
 
 from pyomo_dro.arrays import Floats
 from pyomo_dro.display import Result
-from pyomo_dro.errors import InfeasibleError, OptionError
+from pyomo_dro.errors import InfeasibleError
 from pyomo_dro.inference.bounds import Bounds
-from pyomo_dro.inference.calibration import calibrate, in_sense, normal_quantile, supported, tail_of
+from pyomo_dro.inference.calibration import (
+    calibrate,
+    in_sense,
+    normal_quantile,
+    sample_size_of,
+    supported,
+    tail_of,
+)
 from pyomo_dro.inference.fitting import Fitter
 from pyomo_dro.inference.scoring import (
     Scorer,
@@ -81,6 +88,11 @@ class Performance(Result):
             notes.append(
                 f"The decision has no feasible recourse in {self.infeasible:.2%} of the samples, "
                 "whose outcomes count as infinitely bad."
+            )
+        elif math.isinf(self.upper - self.lower):
+            notes.append(
+                "A finite interval needs two or more samples, and with unequal probabilities also "
+                "sample_size= in the declaration."
             )
         if self.violated:
             notes.append(f"On these samples the decision breaks {', '.join(self.violated)}.")
@@ -202,11 +214,7 @@ def optimality_gap(
     """
     miss = tail_of(confidence)
     problem, x = _problem_and_decision(model, samples, decision)
-    if problem.sample_size is None:
-        raise OptionError(
-            "An interval needs a sample size, and the probabilities are not equal. Give "
-            "sample_size= in the declaration."
-        )
+    n = sample_size_of(problem, "An interval")
     own = Scorer(problem, solver).score(x).losses
     if (infeasible := np.isinf(own)).any():
         raise InfeasibleError(
@@ -215,7 +223,7 @@ def optimality_gap(
             "dro.evaluate gives the share of such scenarios."
         )
     fitter = Fitter(problem, solver, tol, baseline=own)
-    ball = EmpiricalLikelihood(rho=normal_quantile(miss) ** 2).sized(problem.sample_size)
+    ball = EmpiricalLikelihood(rho=normal_quantile(miss) ** 2).sized(n)
     bounds = Bounds(fitter, ball, block_length)
     return OptimalityGap(
         lower=max(0.0, -bounds.upper(miss)),

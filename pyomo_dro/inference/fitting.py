@@ -16,6 +16,7 @@ from pyomo_dro.scenarios.declaration import record_of
 from pyomo_dro.scenarios.describe import describe
 from pyomo_dro.scenarios.problem import Model, Problem
 from pyomo_dro.sets.ball import Divergence, number_within
+from pyomo_dro.sets.perturbations import Wasserstein
 from pyomo_dro.solvers.choose import optimizer_for
 
 ROUGH = 0.01  # standard errors: how well a solve that only feeds a statistic must be done
@@ -113,19 +114,28 @@ def finished(found: Any) -> Any:
     return found
 
 
-def perturbed_problem(model: Model, samples: Any = None) -> tuple[Problem, Any]:
+class Subject(NamedTuple):
     """The problem whose optimum is in question, and the applied perturbation that shapes it."""
+
+    problem: Problem
+    perturbation: Any = None
+    exact: bool = True  # or else a safe bound on the perturbed problem
+
+
+def subject_of(model: Model, samples: Any = None) -> Subject:
     problem = describe(model, samples)
     applied = record_of(model).applied
     perturbation = None if applied is None else applied.perturbation
     if perturbation is None:
-        return problem, None
-    if perturbation.couples_samples:
+        return Subject(problem)
+    # A Wasserstein ball surrounds any distribution, and its dual prices each sample alone.
+    if perturbation.couples_samples and not isinstance(perturbation, Wasserstein):
         raise UnsupportedError(
             f"{perturbation!r} shares one budget among these very samples, so the perturbed "
             "problem has no true optimum to estimate. Ask about the model before the "
             "transformation, or judge its decision on new samples with dro.evaluate."
         )
-    from pyomo_dro.transforms.perturbation import counterpart
+    from pyomo_dro.transforms.perturbation import rewrite
 
-    return counterpart(problem, perturbation, polyhedral=True), perturbation
+    rewritten = rewrite(problem, perturbation, polyhedral=True)
+    return Subject(rewritten.problem, rewritten.perturbation, rewritten.exact)

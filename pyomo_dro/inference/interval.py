@@ -3,16 +3,22 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import pandas as pd
 
 from pyomo_dro.display import Result, text_of
-from pyomo_dro.errors import OptionError
 from pyomo_dro.inference.bounds import Bounds
-from pyomo_dro.inference.calibration import in_sense, normal_quantile, spread, supported, tail_of
-from pyomo_dro.inference.fitting import Fitter, perturbed_problem
+from pyomo_dro.inference.calibration import (
+    in_sense,
+    normal_quantile,
+    sample_size_of,
+    spread,
+    supported,
+    tail_of,
+)
+from pyomo_dro.inference.fitting import Fitter, subject_of
 from pyomo_dro.inference.search import Proof
 from pyomo_dro.scenarios.declaration import record_of
 from pyomo_dro.scenarios.problem import Model, Problem
@@ -45,7 +51,8 @@ class ConfidenceInterval(Result):
     optimism: float  # by how much decisions did worse on held-out samples than `saa`
     l_n_status: Proof
     u_n_status: Proof
-    perturbation: Any = None
+    perturbation: Any = None  # the one applied to the model
+    exact: bool = True  # or else the interval is for a safe bound on the perturbed optimum
 
     def title(self) -> str:
         what = "interval for" if self.side == "both" else f"{self.side} bound on"
@@ -71,6 +78,11 @@ class ConfidenceInterval(Result):
             notes.append(
                 f"The model is transformed with {self.perturbation!r}, so the value in question is "
                 "the best expected outcome when every sample is moved to its worst."
+            )
+        if not self.exact:
+            notes.append(
+                "The counterpart is a safe bound and not exact, so only the pessimistic end holds "
+                "for the perturbed problem itself."
             )
         if self.block_length > 1:
             notes.append(
@@ -119,16 +131,11 @@ def confidence_interval(
     """
     tail_of(confidence, side)
     family = family_for(model, divergence)
-    problem, perturbation = perturbed_problem(model)
-    if not family.has_size and problem.sample_size is None:
-        raise OptionError(
-            "A confidence level needs a sample size, and the probabilities are not equal. Give "
-            "sample_size= in the declaration: the number of observations behind them."
-        )
+    problem, perturbation, exact = subject_of(model)
+    if not family.has_size:
+        sample_size_of(problem, "A confidence level")
     intervals = Intervals(problem, confidence, family, block_length, starts, solver, tol)
-    interval = intervals.on(side)
-    interval.perturbation = perturbation
-    return interval
+    return replace(intervals.on(side), perturbation=perturbation, exact=exact)
 
 
 def family_for(model: Model, divergence: Any) -> Divergence:

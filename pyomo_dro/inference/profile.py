@@ -13,10 +13,10 @@ from pyomo.core.base.block import BlockData
 
 from pyomo_dro.arrays import Floats
 from pyomo_dro.display import Result
-from pyomo_dro.errors import DataError, OptionError
+from pyomo_dro.errors import DataError
 from pyomo_dro.inference.bounds import Bounds
-from pyomo_dro.inference.calibration import normal_quantile, spread, supported
-from pyomo_dro.inference.fitting import Fitter, perturbed_problem
+from pyomo_dro.inference.calibration import normal_quantile, sample_size_of, spread, supported
+from pyomo_dro.inference.fitting import Fitter, subject_of
 from pyomo_dro.inference.interval import family_for
 from pyomo_dro.inference.means import least_rho, scalar_profile, vector_profile
 from pyomo_dro.sets.ball import Divergence
@@ -164,13 +164,8 @@ def _of_optimum(
     solver: Any,
     tol: float,
 ) -> Profile:
-    problem, _ = perturbed_problem(model)
-    n, sense = problem.sample_size, problem.sense
-    if n is None:
-        raise OptionError(
-            "A profile needs a sample size, and the probabilities are not equal. Give sample_size= "
-            "in the declaration."
-        )
+    problem = subject_of(model).problem
+    n, sense = sample_size_of(problem, "A profile"), problem.sense
     fitter = Fitter(problem, solver, tol)
     usual = family.with_rho(normal_quantile(0.025) ** 2).sized(n)
     bounds, centre = Bounds(fitter, usual, block_length), fitter.average.value

@@ -10,7 +10,7 @@ import numpy as np
 
 from pyomo_dro.errors import InfeasibleError, UnboundedError
 from pyomo_dro.inference.calibration import normal_quantile, tail_of, whole_number
-from pyomo_dro.inference.fitting import Fitter, perturbed_problem
+from pyomo_dro.inference.fitting import Fitter, subject_of
 from pyomo_dro.inference.search import scattered
 from pyomo_dro.scenarios.problem import Model
 
@@ -34,7 +34,7 @@ def simulated_rho(
     """
     usual = normal_quantile(tail_of(confidence, side)) ** 2
     candidates = whole_number(candidates, "candidates", 1)
-    fitter = Fitter(perturbed_problem(model)[0], solver, 1e-6)
+    fitter = Fitter(subject_of(model).problem, solver, 1e-6)
     rng, average = np.random.default_rng(0), fitter.average
     found = [average.losses]
     for k in range(candidates):

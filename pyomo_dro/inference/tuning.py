@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from dataclasses import dataclass, replace
 from functools import partial
@@ -20,7 +21,7 @@ from pyomo_dro.errors import (
     UnboundedError,
     UnsupportedError,
 )
-from pyomo_dro.inference.calibration import Calibration, calibrate, whole_number
+from pyomo_dro.inference.calibration import Calibration, calibrate, sample_size_of, whole_number
 from pyomo_dro.inference.crossfit import fold_masses, training
 from pyomo_dro.inference.fitting import Fitter
 from pyomo_dro.inference.frontier import unsolvable
@@ -148,14 +149,12 @@ def tune(
 
 
 def _calibration(problem: Problem, block_length: Any, solver: Any) -> Calibration:
+    sample_size_of(problem, "Cross-validation")
     series = []
     if block_length is None:
-        try:
+        with contextlib.suppress(InfeasibleError, UnboundedError):  # a robust size may still do
             series.append(Fitter(problem, solver, 1e-4).average.losses)
-        except (InfeasibleError, UnboundedError):  # a robust size may still have a decision
-            series.extend(part.data.sum(axis=1) for part in problem.templates[:1] if part.columns)
-    calibration = calibrate(problem, block_length, *(s for s in series if len(s) == problem.size))
-    return calibration if problem.sample_size else replace(calibration, size=problem.size)
+    return calibrate(problem, block_length, *series)
 
 
 def _run_fold(
