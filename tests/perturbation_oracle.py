@@ -268,6 +268,68 @@ def check(seed, structure=None, kind=None, transform=True):
     return solution.exact
 
 
+def check_shared_budget(seed):
+    """The same for a total budget or a Wasserstein ball."""
+    rng = np.random.default_rng(seed)
+    structure = STRUCTURES[seed % 7]
+    case = random_case(rng, structure)
+    (n, dim), q = case.data.shape, case.probabilities
+    norm, splits, size = [1, 2, np.inf][seed % 3], seed % 2 == 0, rng.uniform(0.1, 2)
+    low, high = 0.0 if case.nonnegative else -np.inf, np.inf
+    if rng.random() < 0.4:
+        low, high = max(low, -1.0), 2.5
+    kind = dro.Wasserstein if splits else dro.TotalBudget
+    perturbation = kind(size, norm, support={"d": (low, high)})
+    model = case.model(written_out=rng.random() < 0.3)
+    try:
+        solution = dro.solve(model, perturbation=perturbation, tol=1e-8)
+    except dro.UnsupportedError:
+        # Recourse that is chosen before an endless move may have no feasible value.
+        assert splits and np.isinf(high) and structure in ("apart", "both", "matrix")
+        return False
+    value, x = case.sense * solution.value, np.array(list(solution.decision.values()))
+    tol = 1e-6 * max(1, abs(value))
+    if splits:
+        seen = worst_transport(rng, case, x, size, norm, max(low, -1e5), min(high, 1e5))
+        if solution.exact and structure != "costs" and (norm == 1 or dim == 1):
+            assert seen >= value - 1e-3 * max(1, abs(value)), ("loose", seen, value)
+    else:
+        moves = rng.normal(size=(40, n, dim)) * rng.dirichlet(np.full(n, 0.3), 40)[:, :, None]
+        moves *= size / np.linalg.norm(moves, norm, axis=2).sum(axis=1)[:, None, None]
+        worst = solution.worst_samples.to_numpy()
+        assert np.linalg.norm(worst - case.data, norm, axis=1).sum() <= size + 1e-6
+        tried = np.clip(np.concatenate([[worst], case.data + moves]), low, high)
+        means = case.losses(x, tried.reshape(-1, dim)).reshape(-1, n) @ q
+        seen = means.max()
+        if solution.exact:
+            assert abs(means[0] - value) <= tol, ("not attained", means[0], value)
+    assert seen <= value + tol, ("unsafe", seen, value)
+    assert case.sense * solution.bound <= value + tol
+    if solution.exact:
+        found = solved_counterpart(model, perturbation, "dro.ipopt" if norm == 2 else "highs")[1]
+        assert abs(case.sense * found - value) <= 10 * tol
+    return solution.exact
+
+
+def worst_transport(rng, case, x, radius, norm, low, high):
+    """The worst mean over distributions on a grid, within a Wasserstein distance."""
+    losses, lengths = [], []
+    for sample in case.data:
+        grid = list(itertools.product(*([low, each, high] for each in sample)))
+        points = np.vstack([grid, np.clip(sample + rng.normal(size=(20, len(sample))), low, high)])
+        losses.append(case.losses(x, points))
+        lengths.append(np.linalg.norm(points - sample, norm, axis=1))
+    losses, lengths, q = np.array(losses), np.array(lengths), case.probabilities
+    # Strong duality holds on a finite grid, and the dual is convex in one price.
+    price = [0.0, 1e12]
+    for _ in range(200):
+        middle = sum(price) / 2
+        used = q @ lengths[range(len(q)), (losses - middle * lengths).argmax(axis=1)]
+        price[int(used <= radius)] = middle
+    return price[1] * radius + q @ (losses - price[1] * lengths).max(axis=1)
+
+
 if __name__ == "__main__":
     seeds = range(int(sys.argv[1]), int(sys.argv[2]))
-    print(f"{sum(map(check, seeds))} exact, and the rest safe, of {len(seeds)}")
+    for each in (check, check_shared_budget):
+        print(f"{each.__name__}: {sum(map(each, seeds))} of {len(seeds)} exact, the rest safe")

@@ -13,10 +13,16 @@ import pandas as pd
 
 from pyomo_dro.arrays import Floats
 from pyomo_dro.engine.optimizer import Effort, Optimizer, Optimum, relative_gap
-from pyomo_dro.errors import InfeasibleError, TimeLimitError, UnboundedError, UnsupportedError
+from pyomo_dro.errors import (
+    InfeasibleError,
+    LimitError,
+    TimeLimitError,
+    UnboundedError,
+    UnsupportedError,
+)
 from pyomo_dro.scenarios.problem import Problem, Row
 from pyomo_dro.sets.ball import Divergence
-from pyomo_dro.sets.perturbations import Mixture, Perturbation, Shrunk
+from pyomo_dro.sets.perturbations import Mixture, Perturbation, Shrunk, Transport
 from pyomo_dro.solvers import solution as solutions
 from pyomo_dro.solvers.perturbed_coupled import moved, shared_moves
 from pyomo_dro.solvers.perturbed_points import OptimizerFor, worst_weights
@@ -100,9 +106,22 @@ def _with_true_bound(search: Search, optimum: Optimum, moves: Any) -> Optimum:
             bound = max(bound, found.bound)
         except (UnboundedError, TimeLimitError):
             pass
+    if isinstance(ball := rewriter.ambiguity, Transport) and ball.splits and ball.norm > 1:
+        bound = max(bound, _bound_from_1_norm(search, ball))
     gap = relative_gap(optimum.value, bound, optimum.losses, optimum.weights)
     status = "safe_bound" if optimum.status == "optimal" and gap > effort.tol else optimum.status
     return replace(optimum, bound=min(bound, optimum.value), gap=gap, status=status)
+
+
+def _bound_from_1_norm(search: Search, ball: Transport) -> float:
+    """The Wasserstein ball of the 1-norm lies inside the others, and is more often exact."""
+    rewriter = copy.copy(search.rewriter)
+    rewriter.aim_at(replace(ball, norm=1.0))
+    try:
+        inner, optimum = _minimise(rewriter, search.divergence, search.effort, search.optimizer_for)
+    except (LimitError, TimeLimitError, UnboundedError, UnsupportedError):
+        return -math.inf
+    return optimum.bound if inner.counterpart.exact else -math.inf
 
 
 def _held_at(problem: Problem, x: Floats) -> Problem:

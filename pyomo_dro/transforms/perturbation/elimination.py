@@ -17,13 +17,15 @@ from pyomo_dro.transforms.perturbation.forms import (
     Form,
     Limit,
     Symbol,
+    connected,
     maximum,
     sign_of,
     total,
 )
 from pyomo_dro.transforms.perturbation.shapes import Shapes
 
-MOST_VARIABLES = 40
+MOST_VARIABLES = 400
+_MOST_TIED = 40  # variables that inequalities tie together
 
 
 class _Derived(NamedTuple):
@@ -74,32 +76,50 @@ def eliminate(
         value = {variable: row.form.split((variable, ()).__ne__)[0].scaled(-1 / slope)}
         left.remove(variable)
         cost = cost.at(value)
-        rows = [_joined(other, row, variable).at(value) for other in rows if other is not row]
+        rows = [
+            _renamed(other, row).at(value) if variable in other.form.symbols else other
+            for other in rows
+            if other is not row
+        ]
     if any(row.equal and not row.form.symbols.keys().isdisjoint(left) for row in rows):
         return None
     forms = [row.form for row in rows]
     if not (nonlinear_symbols(forms) | multiplied_symbols([cost, *forms])).isdisjoint(left):
         return None
-    for variable in [v for v in left if v in nonlinear_symbols([cost])]:
+    curved = nonlinear_symbols([cost])
+    for variable in [v for v in left if v in curved]:
         pushed = _pushed_to_bound(variable, left, cost, rows, shapes)
         if pushed is None:
             return None
         cost, rows = pushed
         left.remove(variable)
-    return _fourier_motzkin(left, cost, rows, most)
+    # Solving the equalities may have cut the recourse into pieces, each with a maximum of its own.
+    inside = set(left)
+    links = [*([v] for v in left), *(inside.intersection(row.form.symbols) for row in rows)]
+    linear, cost = cost.split(lambda key: key[0] in inside)
+    kept: list[Limit] = []
+    for group in connected(links):
+        own = [left[k] for k in group if k < len(left)]
+        tied = [rows[k - len(left)] for k in group if k >= len(left)]
+        share = total(Form.of(v).scaled(linear.coefficient(v)) for v in own)
+        least = _fourier_motzkin(own, share, tied, most) if own else (Form(), tied)
+        if least is None:
+            return None
+        cost, kept = cost + least[0], kept + least[1]
+    return cost, kept
 
 
-def _joined(row: Limit, used: Limit, variable: Symbol) -> Limit:
+def _renamed(row: Limit, used: Limit) -> Limit:
     """A bound takes the name of the row that replaces its variable, which says more."""
-    renamed = variable in row.form.symbols and row.name.startswith("the bounds of")
-    return row._replace(name=used.name) if renamed else row
+    return row._replace(name=used.name) if row.name.startswith("the bounds of") else row
 
 
 def _pivot(left: list[Symbol], cost: Form, rows: list[Limit]) -> tuple[Limit, Symbol] | None:
-    curved = nonlinear_symbols([cost])
+    inside, curved, priced = set(left), nonlinear_symbols([cost]), multiplied_symbols([cost])
     for row in (row for row in rows if row.equal):
-        hidden = nonlinear_symbols([row.form]) | multiplied_symbols([row.form, cost])
-        sizes = {v: np.abs(row.form.coefficient(v)).min() for v in left if v not in hidden}
+        hidden = nonlinear_symbols([row.form]) | multiplied_symbols([row.form]) | priced
+        free = (v for v in row.form.symbols if v in inside and v not in hidden)
+        sizes = {v: np.abs(row.form.coefficient(v)).min() for v in free}
         usable = [v for v, size in sizes.items() if size > 0]
         if usable:
             return row, max(usable, key=lambda v: (v in curved, v.upper - v.lower, sizes[v]))
@@ -136,11 +156,10 @@ def _pushed_to_bound(
 def _fourier_motzkin(
     left: list[Symbol], cost: Form, rows: list[Limit], most: int
 ) -> tuple[Form, list[Limit]] | None:
-    top, inside = Symbol("top"), set(left)
-    linear, rest = cost.split(lambda key: key[0] in inside)
-    kept = [row for row in rows if inside.isdisjoint(row.form.symbols)]
-    rows = [row for row in rows if not inside.isdisjoint(row.form.symbols)]
-    rows.append(Limit("", linear - top))
+    if len(left) > _MOST_TIED:
+        return None
+    top, kept = Symbol("top"), []
+    rows = [*rows, Limit("", cost - top)]
     system = [_Derived(row.form, 1 << k) for k, row in enumerate(rows)]
     for step in range(len(left)):
         sides = {v: [_side(each.form, v) for each in system] for v in left}
@@ -153,7 +172,7 @@ def _fourier_motzkin(
             [each for each, side in zip(system, sides[variable], strict=True) if side == wanted]
             for wanted in (0, 1, -1)
         )
-        if len(uppers) * len(lowers) > 64 * most:
+        if len(uppers) * len(lowers) > 20 * most:
             return None
         pairs = {
             sources: (a, b)
@@ -176,7 +195,7 @@ def _fourier_motzkin(
             names = dict.fromkeys(row.name for k, row in enumerate(rows) if sources >> k & 1)
             kept.append(Limit(" with ".join(list(names)[:3]), form))
     # With no piece the cost has no lower bound, which the solver will report.
-    return rest + (maximum(pieces) if pieces else top), kept
+    return maximum(pieces) if pieces else Form.of(top), kept
 
 
 def _growth(sides: list[int | None]) -> int:

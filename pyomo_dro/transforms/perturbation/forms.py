@@ -38,7 +38,7 @@ class Symbol:
 class Atom:
     """A nonlinear function of forms."""
 
-    kind: str  # "max", "product", "power", "softplus", "norm", "other", or a function's name
+    kind: str  # "max", "product", "quotient", "power", "softplus", "other", or a function
     args: tuple[Form, ...]
     detail: Any = None  # a power's exponent, or the Pyomo node behind "other"
 
@@ -315,6 +315,10 @@ def apply(kind: str, args: Sequence[Form], detail: Any = None) -> Form:
     return Form.of(Atom(kind, tuple(args), detail))
 
 
+def squared_over(form: Form, divisor: Form) -> Form:
+    return Form.of(Atom("quotient", (apply("power", [form], 2.0), divisor)))
+
+
 @np.errstate(all="ignore")
 def compute(kind: str, args: Sequence[Coefficient], detail: Any = None) -> Coefficient:
     match kind:
@@ -326,8 +330,6 @@ def compute(kind: str, args: Sequence[Coefficient], detail: Any = None) -> Coeff
             return np.power(args[0], float(detail))
         case "softplus":
             return np.logaddexp(0.0, args[0])
-        case "norm":
-            return np.sqrt(sum(arg**2 for arg in args))
         case "other":
             return np.vectorize(lambda *at: detail._apply_operation(at), otypes=[float])(*args)[()]
     return getattr(np, kind)(args[0])

@@ -16,6 +16,7 @@ from pyomo_dro.transforms.perturbation.forms import (
     apply,
     is_array,
     moves_of,
+    squared_over,
     squeezed,
     table_of,
     total,
@@ -91,10 +92,6 @@ def column_budget(
     share = Form.of(Symbol("share", _EDGE, 1 - _EDGE, shared=True))
     left = Form.of(1.0) - share.scaled(squeezed(heaviest / top))
     return (
-        _squared_over(reach, share).scaled(squares.weight * top),
-        squares.rest + _squared_over(squares.residual, left).scaled(squares.weight),
+        squared_over(reach, share).scaled(squares.weight * top),
+        squares.rest + squared_over(squares.residual, left).scaled(squares.weight),
     )
-
-
-def _squared_over(form: Form, divisor: Form) -> Form:
-    return apply("quotient", [apply("power", [form], 2.0), divisor])

@@ -11,15 +11,16 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 import numpy as np
 
 from pyomo_dro.arrays import Floats
+from pyomo_dro.sets.ball import FLOOR
 from pyomo_dro.sets.perturbation_regions import FacetRegion, NormRegion, Region, compact
 from pyomo_dro.transforms.perturbation.forms import (
-    Atom,
     Coefficient,
     Form,
     Limit,
     Symbol,
     is_array,
     maximum,
+    squared_over,
     squeezed,
     table_of,
     total,
@@ -60,7 +61,10 @@ class Duals:
         forms = [form for form in forms if not form.is_constant]
         forms += [Form.of(squeezed(fixed))] if np.any(fixed) else []
         if self.halvings is None and len(forms) > 1:
-            return self.above(Form.of(Atom("norm", tuple(map(self._entry, forms)))))
+            # Ipopt fails on a root of squares at the cone's tip, but not on this form of it.
+            length = Form.of(Symbol("norm", lower=FLOOR, shared=self.shared))
+            self.require(total(squared_over(self._entry(f), length) for f in forms) - length)
+            return length
         sides = [self.magnitude(form) for form in forms]
         while len(sides) > 1:
             sides = [*sides[2:], self._hypotenuse(*sides[:2])]
@@ -95,6 +99,13 @@ class Duals:
         if all(form.is_constant for form in forms):
             table = table_of([form.constant for form in forms])
             return Form.of(squeezed((table * region.argmax(table)).sum(axis=1)))
+        lead = next(form for form in forms if not form.is_constant)
+        ratios = [form.ratio_to(lead) if form.terms else 0.0 for form in forms]
+        if not any(ratio is None for ratio in ratios):
+            # The moves matter in one direction only, along which they span an interval.
+            table = table_of(ratios)
+            low, high = ((table * region.argmax(side * table)).sum(axis=1) for side in (-1, 1))
+            return self._over_interval(lead, squeezed(low), squeezed(high))
         if isinstance(region, FacetRegion):
             normals, limits = region.facets
             key = (normals.tobytes(), limits.tobytes()) if len(limits) == 1 else None

@@ -46,8 +46,9 @@ class Piece(NamedTuple):
     def at(self, values: dict) -> Piece:
         return Piece(self.cost.at(values), [row.at(values) for row in self.rows])
 
-    def copies(self, variables: Iterable[Symbol]) -> dict[Symbol, Symbol]:
-        return {variable: variable.copy() for variable in variables}
+
+def copies_of(variables: Iterable[Symbol]) -> dict:
+    return {variable: variable.copy() for variable in variables}
 
 
 def joined(pieces: Iterable[Piece]) -> Piece:

@@ -27,6 +27,7 @@ from pyomo_dro.transforms.perturbation.parts import (
     Piece,
     Plan,
     components,
+    copies_of,
     is_convex,
     is_priced,
 )
@@ -129,7 +130,7 @@ class PlanWriter:
         names = {move: -1 - taken - k for k, move in enumerate(part.region.columns)}
         self.opened.append(Opened(part, names, provable))
         values: dict = {move: Form.move(name) for move, name in names.items()}
-        piece = piece.at(values | (piece.copies(part.adaptive) if provable else {}))
+        piece = piece.at(values | (copies_of(part.adaptive) if provable else {}))
         for row in piece.rows:
             self.worst.sheet.add(row)
         return piece.cost
@@ -183,7 +184,7 @@ def _by_vertices(part: Part, worst: Worst) -> Form | None:
         worst.doubts.append("both the costs and the rows of the recourse move")
 
     def copy(corner: Floats) -> Form:
-        fresh: dict = part.rest.copies(part.adaptive)
+        fresh = copies_of(part.adaptive)
         values = fresh | by_column(region.columns, corner)
         for row in part.rows:
             worst.hold(row.at(values), part.region)

@@ -34,7 +34,7 @@ from pyomo_dro.transforms.perturbation.forms import (
 )
 from pyomo_dro.transforms.perturbation.least_squares import Squares, column_budget, squares_of
 from pyomo_dro.transforms.perturbation.norms import FINE, Duals
-from pyomo_dro.transforms.perturbation.parts import ANY_MOVE, Piece, Plan, plan_for
+from pyomo_dro.transforms.perturbation.parts import ANY_MOVE, Piece, Plan, copies_of, plan_for
 from pyomo_dro.transforms.perturbation.reading import (
     Batch,
     decision_symbols,
@@ -42,14 +42,16 @@ from pyomo_dro.transforms.perturbation.reading import (
     sites_of,
 )
 from pyomo_dro.transforms.perturbation.recourse import Doubt, Opened, PlanWriter
-from pyomo_dro.transforms.perturbation.transport import Priced, ball_of, total_budget
+from pyomo_dro.transforms.perturbation.transport import ball_of, total_budget
+from pyomo_dro.transforms.perturbation.wasserstein import Priced
 from pyomo_dro.transforms.perturbation.worst import TooManyVertices, Worst
 from pyomo_dro.transforms.perturbation.writing import FirstStage, NoBound, Sheet, Writer
 
 if TYPE_CHECKING:
     from pyomo_dro.sets.divergences import Divergence
 
-MOST_VERTICES = 1024  # or pieces, listed for one part of a scenario
+MOST_VERTICES = 4096  # or pieces, listed for one part of a scenario
+MOST_PIECES = 1024  # in `dro.solve`, and from eliminating recourse
 MOST_LISTED = 20_000_000  # pieces or rows of one part, over all the samples
 COPIES_BEFORE_SEARCH = 4  # past this, `dro.solve` is faster when it generates vertices on demand
 
@@ -138,13 +140,13 @@ class Rewriter:
             terms.append(Form.of(pledge) if term.terms else term)
         piece, ambiguity = Piece(batch.loss, rows), self.ambiguity
         if isinstance(ambiguity, Mixture) and len(ambiguity.regions) > 1:
-            piece = piece.at(piece.copies(v for v in piece.recourse if v not in pledges))
+            piece = piece.at(copies_of(v for v in piece.recourse if v not in pledges))
         alone = isinstance(ambiguity, Mixture)
         splits = isinstance(ambiguity, Transport) and ambiguity.splits
         plan = plan_for(
             piece,
             region,
-            most_rows=_most_pieces(len(batch.members)) + 64,
+            most_rows=_within(MOST_PIECES, len(batch.members)) + 64,
             pledges=pledges,
             separable=ambiguity.norm == 1 if splits else region.is_box,  # type: ignore[union-attr]
             pin=alone and region.is_box,
@@ -177,11 +179,12 @@ class Rewriter:
         first_stage = FirstStage(self.decisions, problem.decisions)
         price, cost = Form.of(Symbol("price", lower=0.0, shared=True)), Form()
         for layout in self.layouts:
-            most = _most_pieces(len(layout.members))
+            most = _within(MOST_PIECES if polyhedral else MOST_VERTICES, len(layout.members))
             sheet = Sheet(first_stage, MOST_LISTED // len(layout.members))
             searches = on_demand and not problem.expectations
+            searched = MOST_LISTED // 16 // len(layout.members) if searches else 0
             copies = COPIES_BEFORE_SEARCH if searches else most
-            worst = Worst(sheet, FINE if polyhedral else None, most, copies)
+            worst = Worst(sheet, FINE if polyhedral else None, most, copies, searched)
             writer = PlanWriter(worst, searches, self.unsure, optimistic)
             try:
                 cost, loss, terms = self._write_layout(layout, writer, price)
@@ -219,7 +222,7 @@ class Rewriter:
             return Form(), still.loss + loss, terms
         q = self.problem.probabilities
         if isinstance(ambiguity, Transport) and ambiguity.splits:
-            priced = Priced(ambiguity, price, squeezed(1.0 * (q[layout.members] > 0)))
+            priced = Priced(ambiguity, price, 1.0 * (q[layout.members] > 0))
             return (
                 price.scaled(ambiguity.budget),
                 still.loss + priced.write(writer, plan),
@@ -305,8 +308,8 @@ def _quoted(row: str) -> str:
     return row if row.startswith("the ") else f"'{row}'"
 
 
-def _most_pieces(samples: int) -> int:
-    return max(min(MOST_VERTICES, MOST_LISTED // samples), 8)
+def _within(most: int, samples: int) -> int:
+    return max(min(most, MOST_LISTED // samples), 8)
 
 
 def _regions(ambiguity: Ambiguity) -> list[Region]:

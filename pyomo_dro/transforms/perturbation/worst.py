@@ -34,6 +34,7 @@ from pyomo_dro.transforms.perturbation.writing import NoBound, Sheet
 
 # Prices of a ball's radius to interpolate between, as shares of the highest that can be needed.
 _PRICE_GRID = [0.0, *(1.3**-k for k in range(14))]
+_FEW_PIECES = 128
 
 
 class TooManyVertices(Exception):
@@ -74,6 +75,7 @@ class Worst:
     halvings: int | None  # of the polygon that replaces a cone; None keeps the cone
     most_pieces: int
     most_copies: int
+    most_searched: int = 0  # vertices that a solver can try for itself, which beats listing them
     doubts: list[str] = field(default_factory=list)
     lenient: bool = False  # past the limit on vertices, settle for a bound
 
@@ -161,15 +163,17 @@ class Worst:
         count, maxima = piece_count(form), kinks(form)
         listable = bool(maxima) and count <= self.most_pieces
         piecewise = is_piecewise_affine(form)
+        trends = trends_of(Piece(form, []), region)
+        searches = self.most_searched and piecewise and count > _FEW_PIECES and not self.lenient
+        if searches and region.corners(self.most_searched, trends) is not None:
+            raise TooManyVertices
         if piecewise and not listable and (found := self._by_price(form, region)):
             return found
         convex = Shapes(region).curvature(form, (), jointly=not region.is_box) in (0, 1)
         most = self.most_copies
         if listable and piecewise:
             most = min(most, count // (4 * len(maxima) + 4))
-        corners = (
-            region.corners(most, trends_of(Piece(form, []), region)) if convex and most else None
-        )
+        corners = region.corners(most, trends) if convex and most else None
         if corners is not None:
             return maximum(form.at(by_column(region.columns, c)) for c in corners.swapaxes(0, 1))
         if convex and has_corners(region) and not (self.lenient or (listable and piecewise)):
@@ -198,7 +202,7 @@ class Worst:
         keys = {(atom, ()) for atom, _ in maxima}
         parts = [form.split(keys.__contains__)[1]]
         for atom, value in maxima:
-            rule = rule_in(atom.moves, "worst")
+            rule = _rule_above(atom)
             parts.append(rule.scaled(value))
             for arg in atom.args:
                 self.hold(Limit("the objective", arg - rule), region)
@@ -261,6 +265,15 @@ class Worst:
             for column in columns
         ]
         return total([mixed(prices), *terms])
+
+
+def _rule_above(atom: Atom) -> Form:
+    """Between two pieces with known slopes, the best rule's slope is a mix of theirs."""
+    moving = [arg.split(moves_of)[0] for arg in atom.args]
+    if len(moving) != 2 or any(f.symbols or not f.is_affine_in_moves for f in moving):
+        return rule_in(atom.moves, "worst")
+    mix = Form.of(Symbol("mix", 0.0, 1.0))
+    return moving[0] + (moving[1] - moving[0]).times(mix) + Symbol("worst")
 
 
 def _net_gain(slope: Coefficient, price: float) -> Coefficient:

@@ -32,7 +32,6 @@ from pyomo_dro.transforms.perturbation.shapes import Shapes
 
 _PYOMO_NAMES = {numpy_name: name for name, numpy_name in FUNCTIONS.items()}
 _SLACK = 1e-9  # what rounding may leave of a row that holds exactly
-_SMOOTHING = 1e-9  # under a cone's root, which keeps it differentiable at the tip
 
 
 class NoBound(Exception):
@@ -198,8 +197,6 @@ class Writer:
                 return args[0] ** (int(atom.detail) if atom.detail % 1 == 0 else atom.detail)
             case "softplus":
                 return algebra.log(1 + algebra.exp(args[0]))
-            case "norm":
-                return algebra.sqrt(sum(arg**2 for arg in args) + _SMOOTHING**2)
             case "other":
                 return atom.detail.create_node_with_local_data(tuple(args))
         return getattr(algebra, _PYOMO_NAMES[atom.kind])(args[0])

@@ -1,0 +1,257 @@
+"""Wasserstein's dual: each sample takes the move that gains the most, net of a price on length."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from pyomo_dro.arrays import Floats
+from pyomo_dro.sets.perturbation_regions import Region
+from pyomo_dro.sets.perturbations import Transport
+from pyomo_dro.transforms.perturbation.forms import (
+    Atom,
+    Coefficient,
+    Form,
+    Limit,
+    Symbol,
+    disjoint_parts,
+    maximum,
+    squeezed,
+    table_of,
+    total,
+)
+from pyomo_dro.transforms.perturbation.parts import Part, Plan, copies_of, is_convex
+from pyomo_dro.transforms.perturbation.recourse import PlanWriter, by_rules, is_linear
+from pyomo_dro.transforms.perturbation.shapes import Shapes
+from pyomo_dro.transforms.perturbation.transport import DUAL_NORM, ball_of, everywhere, is_listable
+from pyomo_dro.transforms.perturbation.worst import TooManyVertices, Worst, affine_pieces, slopes_of
+from pyomo_dro.transforms.perturbation.writing import NoBound
+
+_SIDES = (-1.0, 1.0)
+_MOST_WALLS = 1000  # samples x pieces x columns, where each needs its own polygon for a cone
+
+
+@dataclass
+class Priced:
+    transport: Transport
+    price: Form
+    counted: Floats  # 0 for a sample with no mass to move, and otherwise 1
+
+    def write(self, writer: PlanWriter, plan: Plan) -> Form:
+        writer.write_limits(plan)
+        costs = (
+            writer.noting(part, part.doubt, lambda worst, part=part: self._part(part, worst))
+            for part in plan.parts
+        )
+        return total([plan.settled.cost, *costs])
+
+    def _part(self, part: Part, worst: Worst) -> Form:
+        worst.lenient = True
+        for row in part.limits:
+            worst.hold(row, part.region)
+        region = _one_sided(part)
+        by_axis = self.transport.norm == 1 or len(region.columns) == 1
+        linear = is_linear(part.rest)
+        if linear and by_axis and not part.adaptive:
+            region = self._without_idle_sides(part.cost, region)
+        if is_listable(part, worst):
+            pieces = affine_pieces(part.cost)
+            if by_axis:
+                return maximum(self._affine(piece, region, worst) for piece in pieces)
+            return self._of_pieces(pieces, region, worst)
+
+        convex = is_convex(part.rest, part.adaptive, Shapes(part.region))
+        stops = _stops(region)
+        most = min(worst.most_pieces, worst.sheet.room(len(part.rows)))
+        by_points = convex and by_axis and (linear or np.isfinite(_ends(region)).all())
+        if by_points and math.prod(map(len, stops)) <= most:
+            # In the 1-norm, each column of a convex loss stays, or goes as far as it can.
+            self._limit_slopes(part, _endless(region), worst)
+            return maximum(
+                self._copy(part, point, worst) - self.price.scaled(sum(map(abs, point)))
+                for point in itertools.product(*stops)
+            )
+        if convex and linear and (not part.adaptive or max(map(len, stops)) == 1):
+            if part.adaptive or not _steepest_is_endless(part.cost, region):
+                worst.doubts.append("the loss's steepest slope is bounded one column at a time")
+            self._limit_slopes(part, region, worst)
+            return self._copy(part, [0.0] * len(stops), worst)
+        if part.adaptive and part.cost.is_affine_in_moves:
+            return by_rules(part, worst, lambda form, _: self._affine(form, part.region, worst))
+        if by_points:
+            raise TooManyVertices(part)
+        raise NoBound(
+            "a Wasserstein ball needs a piecewise-linear convex loss, or a convex one with the "
+            "1-norm and a bounded support",
+            part.whole.moves,
+        )
+
+    def _without_idle_sides(self, cost: Form, region: Region) -> Region:
+        """The price is at least any endless slope, so a gentler way towards a wall gains nothing."""
+        slopes = [[_far(cost, move, side) for move in region.columns] for side in _SIDES]
+        steepest = np.array(
+            [
+                [np.max(s.constant * self.counted) if s.is_constant else np.nan for s in each]
+                for each in slopes
+            ]
+        )
+        endless = np.array([np.isinf(ends).all(axis=0) for ends in (region.lower, region.upper)])
+        idle = ~endless & (steepest <= np.nanmax(steepest[endless], initial=0))
+        sides = zip(idle, (region.lower, region.upper), strict=True)
+        return Region(region.columns, *(np.where(own, 0.0, ends) for own, ends in sides))
+
+    def _of_pieces(self, pieces: list[Form], region: Region, worst: Worst) -> Form:
+        """A piece that is no steeper than the price has to be gains nothing from a move."""
+        split = [slopes_of(piece) for piece in pieces]
+        steepest, least, norm = np.full(len(pieces), np.inf), 0.0, DUAL_NORM[self.transport.norm]
+        for k, (_, slopes) in enumerate(split):
+            if all(slope.is_constant for slope in slopes.values()):
+                table = table_of([slopes.get(move, Form()).constant for move in region.columns])
+                table = table * np.reshape(squeezed(self.counted), (-1, 1))
+                ends = np.where(table > 0, region.upper, region.lower)
+                steepest[k] = np.linalg.norm(table * (ends != 0), norm, axis=1).max()
+                least = max(least, np.linalg.norm(table * np.isinf(ends), norm, axis=1).max())
+        self._pay_for(Form.of(float(least)), worst)
+        walls = np.count_nonzero(steepest > least) * sum(len(own) > 1 for own in _stops(region))
+        if worst.halvings and norm == 2 and walls * len(self.counted) > _MOST_WALLS:
+            worst.doubts.append("the bound ignores the support, which can stop a move")
+            lower, upper = np.where(_ends(region).any(axis=1, keepdims=True), np.inf, 0.0)
+            region = Region(region.columns, -lower, upper)
+        return maximum(
+            self._affine(piece, region, worst) if slope > least else base
+            for piece, (base, _), slope in zip(pieces, split, steepest, strict=True)
+        )
+
+    def _affine(self, form: Form, region: Region, worst: Worst) -> Form:
+        base, slopes = slopes_of(form)
+        if not slopes:
+            return base
+        region, parts = region.restricted(slopes), [base]
+        by_axis = self.transport.norm == 1 or len(slopes) == 1
+        unit = _endless(region) if by_axis else everywhere(region)
+        for k, move in enumerate(region.columns):
+            slope, sign, gains = slopes[move], Shapes().sign(slopes[move]), [Form()]
+            for side, ends, free in zip(
+                _SIDES, (region.lower, region.upper), (unit.lower, unit.upper), strict=True
+            ):
+                end = squeezed(ends[:, k])
+                if sign not in (None, side) or np.any(np.isinf(end)):
+                    continue
+                if by_axis:
+                    gains.append((slope.scaled(side) - self.price).scaled(side * end))
+                elif not np.any(end):
+                    free[:, k] = 0.0
+                else:
+                    wall = worst.duals.variable("price")
+                    parts.append(wall.scaled(side * end))
+                    slopes[move] = slopes[move] - wall.scaled(side)
+            parts.append(maximum(gains))
+        # Where a move has no end, the price must match the slope.
+        for moves in [[move] for move in slopes] if by_axis else [list(slopes)]:
+            ball = ball_of(self.transport, unit.restricted(moves), 1.0)
+            self._pay_for(worst.duals.largest(slopes, ball), worst)
+        return total(parts)
+
+    def _pay_for(self, slope: Form, worst: Worst) -> None:
+        slope = slope.scaled(squeezed(self.counted))
+        excess = (
+            Form.of(float(np.max(slope.constant))) if slope.is_constant else slope
+        ) - self.price
+        plain = all(isinstance(f, Symbol) and f.shared for f, _ in excess.terms if f is not None)
+        owner = worst.sheet.first_stage if plain and excess.signature() else worst.sheet
+        owner.add(Limit("the price of transport", excess))
+
+    @staticmethod
+    def _copy(part: Part, point: list[Coefficient] | tuple, worst: Worst) -> Form:
+        moves = dict(zip(part.region.columns, point, strict=True))
+        piece = part.rest.at(copies_of(part.adaptive) | moves)
+        for row in piece.rows:
+            worst.hold(row, part.region)
+        return piece.cost
+
+    def _limit_slopes(self, part: Part, region: Region, worst: Worst) -> None:
+        """Keep the price above the loss's slope far out, along each way that the region has."""
+        steepest = []
+        for move, moves in zip(region.columns, _ends(region).any(axis=1).T, strict=True):
+            slopes = [Form()]
+            for side in itertools.compress(_SIDES, moves):
+                # The recourse follows the move in a direction that its bounds leave open.
+                fresh = {v: _direction_of(v) for v in part.adaptive}
+                for row in part.rows:
+                    worst.hold(row._replace(form=_far(row.form, move, side, fresh)), part.region)
+                slopes.append(_far(part.cost, move, side, fresh))
+            steepest.append(maximum(slopes))
+        if self.transport.norm == 1 or len(steepest) == 1:
+            for slope in steepest:
+                self._pay_for(slope, worst)
+            return
+        sizes = [s if s.is_constant else worst.duals.above(s) for s in steepest]
+        self._pay_for(
+            worst.duals.length(sizes) if self.transport.norm == 2 else total(sizes), worst
+        )
+
+
+def _direction_of(variable: Symbol) -> Symbol:
+    lower, upper = (0.0 if math.isfinite(b) else b for b in (variable.lower, variable.upper))
+    return replace(variable, lower=lower, upper=upper)
+
+
+def _far(form: Form, move: int, side: float, fresh: dict | None = None) -> Form:
+    """The slope of a piecewise-linear form, as one move grows without end."""
+    parts = []
+    for (factor, moves), value in form.terms.items():
+        if moves == (move,):
+            parts.append(Form({(factor, ()): side * value}))
+        elif isinstance(factor, Atom) and factor.kind == "max" and not moves:
+            parts.append(maximum(_far(arg, move, side, fresh) for arg in factor.args).scaled(value))
+        elif fresh and factor in fresh and not moves:
+            parts.append(Form.of(fresh[factor]).scaled(value))
+    return total(parts)
+
+
+def _steepest_is_endless(cost: Form, region: Region) -> bool:
+    """Whether each column has terms of its own, which are steepest where it has no end."""
+    for own in disjoint_parts(cost):
+        if len(own.moves) > 1:
+            return False
+        (move,) = own.moves
+        ends = _ends(region)[:, :, region.position[move]]
+        walls = np.isfinite(ends) & (ends != 0)
+        if walls.any():
+            slopes = [_far(own, move, side) for side in _SIDES]
+            if not all(slope.is_constant for slope in slopes):
+                return False
+            table = np.maximum(table_of([slope.constant for slope in slopes]).T, 0)
+            if ((table * walls).max(axis=0) > (table * np.isinf(ends)).max(axis=0)).any():
+                return False
+    return True
+
+
+def _ends(region: Region) -> Floats:
+    """Down or up x samples x columns."""
+    return np.array(np.broadcast_arrays(region.lower, region.upper))
+
+
+def _stops(region: Region) -> list[list[Coefficient]]:
+    """For each column: no move, and the move to each wall of the support."""
+    return [
+        [0.0, *(squeezed(end) for end in ends if np.isfinite(end).all() and end.any())]
+        for ends in zip(region.lower.T, region.upper.T, strict=True)
+    ]
+
+
+def _endless(region: Region) -> Region:
+    """The moves along which the region has no end."""
+    lower, upper = (np.where(np.isinf(side), side, 0.0) for side in (region.lower, region.upper))
+    return Region(region.columns, lower, upper)
+
+
+def _one_sided(part: Part) -> Region:
+    """Without the moves that can only lower the loss."""
+    region = part.region
+    trends = np.array([part.trends.get(move, 0) for move in region.columns])
+    lower, upper = np.where(trends > 0, 0, region.lower), np.where(trends < 0, 0, region.upper)
+    return Region(region.columns, lower, upper)
