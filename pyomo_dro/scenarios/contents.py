@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from pyomo.common.numeric_types import native_types
 from pyomo.core import base
 from pyomo.core.expr.relational_expr import EqualityExpression, RangedExpression
 
@@ -129,8 +131,10 @@ def _only(objectives: list[Any]) -> Any:
     return objectives[0]
 
 
-def body_and_limits(row: Row, is_number: Any = is_constant) -> tuple[Expression, float, float]:
-    """lower <= body <= upper. A side that is not `is_number` moves into the body."""
+def body_and_limits(
+    row: Row, live: bool, is_number: Callable[[Expression], bool] = is_constant
+) -> tuple[Expression, float, float]:
+    """lower <= body <= upper. A side that is not a number, or must stay live, joins the body."""
     relation = row.expr
     if isinstance(relation, RangedExpression):
         lower, body, upper = relation.args
@@ -146,8 +150,11 @@ def body_and_limits(row: Row, is_number: Any = is_constant) -> tuple[Expression,
         )
     left, right = relation.args
     is_equality = isinstance(relation, EqualityExpression)
-    if is_number(left):
+    is_plain = [
+        is_number(x) and not (live and x.__class__ not in native_types) for x in (left, right)
+    ]
+    if is_plain[0]:
         limit = evaluate(left, {})
         return right, limit, limit if is_equality else math.inf
-    body, limit = (left, evaluate(right, {})) if is_number(right) else (left - right, 0.0)
+    body, limit = (left, evaluate(right, {})) if is_plain[1] else (left - right, 0.0)
     return body, limit if is_equality else -math.inf, limit

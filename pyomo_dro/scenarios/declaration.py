@@ -12,7 +12,7 @@ from typing import Any
 from pyomo.core.base.block import BlockData
 
 from pyomo_dro.errors import ModelError
-from pyomo_dro.scenarios.problem import Expression, Model
+from pyomo_dro.scenarios.problem import Expression, Model, Problem
 
 SCOPE = "pyomo_dro"
 
@@ -49,6 +49,7 @@ class Applied:
     deactivated: list[Any]  # the ConstraintData and ObjectiveData that the block replaces
     divergence: Any = None
     perturbation: Any = None
+    counterpart: Problem | None = None  # in the block's variables, if it has scenarios of its own
 
 
 @dataclass

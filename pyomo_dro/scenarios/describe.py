@@ -14,8 +14,11 @@ from pyomo_dro.scenarios.problem import Model, Problem
 from pyomo_dro.scenarios.written_out import describe_scenarios
 
 
-def describe(model: Model, samples: Any = None) -> Problem:
-    """Read the model as it is now. With `samples`, those take the place of its own."""
+def describe(model: Model, samples: Any = None, *, live: bool = False) -> Problem:
+    """Read the model as it is now. With `samples`, those take the place of its own.
+
+    With `live`, mutable Params and fixed variables stay symbolic everywhere, which is slower.
+    """
     record = record_of(model)
     declaration = record.declaration
     if declaration is None:
@@ -34,5 +37,5 @@ def describe(model: Model, samples: Any = None) -> Problem:
     with PauseGC():
         contents = read_contents(model, record)
         if isinstance(declaration, Samples):
-            return describe_samples(model, contents, declaration, samples)
-        return describe_scenarios(model, contents, declaration)
+            return describe_samples(model, contents, declaration, samples, live)
+        return describe_scenarios(model, contents, declaration, live)

@@ -15,12 +15,12 @@ from pyomo_dro.scenarios.declaration import Samples
 from pyomo_dro.scenarios.declare import entries
 from pyomo_dro.scenarios.linear import is_constant
 from pyomo_dro.scenarios.probabilities import read_probabilities, sample_size_of
-from pyomo_dro.scenarios.problem import Expectation, Expression, Model, Problem, Template
+from pyomo_dro.scenarios.problem import Expectation, Expression, Model, Problem, Row, Template
 from pyomo_dro.scenarios.samples import SampleTable, read_table
 
 
 def describe_samples(
-    model: Model, contents: Contents, declaration: Samples, other_samples: Any
+    model: Model, contents: Contents, declaration: Samples, other_samples: Any, live: bool
 ) -> Problem:
     table = read_table(model, declaration.samples)
     given, sample_size = declaration.probabilities, declaration.sample_size
@@ -44,14 +44,15 @@ def describe_samples(
             for key, leaf in leaves.items()
         )
 
-    first_rows, scenario_rows = [], []
+    first_rows: list[Row] = []
+    scenario_rows: list[Row] = []
     for row in contents.rows:
         (scenario_rows if varies(row.expr) else first_rows).append(row)
     varies(contents.objective.expr)
     expectations, terms = [], []
     for row, _ in contents.expectations:
         varies(row.expr)
-        body, lower, upper = body_and_limits(row, lambda x: is_constant(x) and not varies(x))
+        body, lower, upper = body_and_limits(row, live, lambda x: is_constant(x) and not varies(x))
         expectations.append(Expectation(row, 0.0, lower, upper))
         terms.append(body)
 

@@ -9,6 +9,7 @@ import numpy as np
 from pyomo.common.numeric_types import native_types
 from pyomo.core.expr import numeric_expr as nodes
 from pyomo.core.expr.visitor import identify_variables
+from pyomo.repn import generate_standard_repn
 
 from pyomo_dro.arrays import Bools, Floats, Ints
 from pyomo_dro.errors import ModelError
@@ -78,11 +79,26 @@ class WeightedSum:
             if self._is_misweighted(atom):
                 self._refuse(atom, subject, parts)
         self._check_not_a_multiple(subject, parts)
-        total: list[Expression] = [self.written_constant - self.expected_constant]
-        for atom in np.flatnonzero((self.rest != 0) & ~in_scenario).tolist():
-            factor, expr = self._atom(atom)
-            total.append(float(self.rest[atom] / factor) * expr)
-        return sum(total)
+        return self._rest_on(~in_scenario) + (self.written_constant - self.expected_constant)
+
+    def live_first_stage_part(
+        self, is_recourse: Bools, whole: Expression, parts: list[Expression]
+    ) -> Expression:
+        """The same, with the Params of its linear terms still symbolic."""
+        weighted = (-q * part for q, part in zip(self.probabilities.tolist(), parts, strict=True))
+        rest = generate_standard_repn(
+            sum(weighted, whole + 0), compute_values=False, quadratic=False
+        )
+        first = {id(self.variables[k]) for k in np.flatnonzero(~is_recourse)}
+        pairs = zip(rest.linear_coefs, rest.linear_vars, strict=True)
+        linear = sum(coef * var for coef, var in pairs if id(var) in first)
+        nonlinear = np.append(np.zeros_like(is_recourse), ~self._nonlinear_in_scenario(is_recourse))
+        return rest.constant + linear + self._rest_on(nonlinear)
+
+    def _rest_on(self, atoms: Bools) -> Expression:
+        kept = np.flatnonzero((self.rest != 0) & atoms).tolist()
+        pairs = zip(self.rest[kept].tolist(), map(self._atom, kept), strict=True)
+        return sum(coef / factor * expr for coef, (factor, expr) in pairs)
 
     def _atom(self, atom: int) -> tuple[float, Expression]:
         count = len(self.variables)

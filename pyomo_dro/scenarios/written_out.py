@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 import pandas as pd
+from pyomo.core.base import Param
 
 from pyomo_dro.arrays import Bools, Ints, positions_by_group
 from pyomo_dro.errors import DataError, ModelError
@@ -20,11 +21,13 @@ from pyomo_dro.scenarios.problem import Expectation, Model, Problem, Template
 from pyomo_dro.scenarios.weighted_sum import WeightedSum
 
 
-def describe_scenarios(model: Model, contents: Contents, declaration: Scenarios) -> Problem:
+def describe_scenarios(
+    model: Model, contents: Contents, declaration: Scenarios, live: bool
+) -> Problem:
     labels = pd.Index(declaration.labels, tupleize_cols=False)
     probabilities = read_probabilities(model, declaration.probabilities, labels)
     rows, variables, size = contents.rows, contents.variables, len(labels)
-    limits = [body_and_limits(row) for row, _ in contents.expectations]
+    limits = [body_and_limits(row, live) for row, _ in contents.expectations]
     wholes = [contents.objective.expr] + [body for body, _, _ in limits]
     parts = [declaration.outcomes] + [terms or [] for _, terms in contents.expectations]
 
@@ -58,12 +61,19 @@ def describe_scenarios(model: Model, contents: Contents, declaration: Scenarios)
     is_tie = first != owner
 
     is_recourse = ownership.of_variable >= 0
-    cost = sums[0].first_stage_part(
-        is_recourse, f"Objective '{contents.objective.name}'", "outcomes"
-    )
+    names = [(f"Objective '{contents.objective.name}'", "outcomes")]
+    names += [(f"Constraint '{row.name}'", "terms") for row, _ in contents.expectations]
+    firsts = [
+        total.first_stage_part(is_recourse, *name) for total, name in zip(sums, names, strict=True)
+    ]
+    if live and _has_live_numbers(model, variables):
+        firsts = [
+            total.live_first_stage_part(is_recourse, whole, part)
+            for total, whole, part in zip(sums, wholes, parts, strict=True)
+        ]
     expectations = [
-        Expectation(row, total.first_stage_part(is_recourse, f"'{row.name}'", "terms"), *limit[1:])
-        for (row, _), total, limit in zip(contents.expectations, sums[1:], limits, strict=True)
+        Expectation(row, first, *limit[1:])
+        for (row, _), first, limit in zip(contents.expectations, firsts[1:], limits, strict=True)
     ]
 
     is_link, original = merge_copies(
@@ -88,7 +98,7 @@ def describe_scenarios(model: Model, contents: Contents, declaration: Scenarios)
         decisions=_pick(
             variables, (is_first & ~is_copy) | _mask(original[is_copy], len(variables))
         ),
-        cost=cost,
+        cost=firsts[0],
         rows=_pick(rows, ((owner < 0) & ~is_tie & ~is_link)[: len(rows)]),
         templates=[
             Template(
@@ -111,6 +121,12 @@ def describe_scenarios(model: Model, contents: Contents, declaration: Scenarios)
     )
     problem.terms_read = terms
     return problem
+
+
+def _has_live_numbers(model: Model, variables: list[Any]) -> bool:
+    return any(param.mutable for param in model.component_objects(Param)) or any(
+        variable._fixed for variable in variables
+    )
 
 
 def _mask(positions: Ints, count: int) -> Bools:

@@ -245,6 +245,20 @@ class Divergence:
             return Dual(eta, eta, 0.0)
         return self._dual(losses, probabilities, algebra)
 
+    def dual_point(self, losses: Floats, probabilities: Floats) -> dict[str, Any]:
+        """The best values of `dual`'s variables, by name, for losses that are numbers."""
+        if self.is_point:
+            return {}
+        if self._covers_simplex(float(probabilities.min())):
+            return {"level": losses.max()}
+        return self._dual_point(losses, self.worst(losses, probabilities).weights, probabilities)
+
+    def _dual_point(self, losses: Floats, p: Floats, q: Floats) -> dict[str, Any]:
+        eta, lam = level_and_price(losses, p, self._slope(np.maximum(p / q, 1e-8)))
+        least = float(self._slope(np.array([1e-8]), 0.5)[0])
+        gaps = np.maximum(losses - eta, least * lam)
+        return {"level": eta, "price": lam * max(self._sized_radius, 1), "gap": gaps}
+
     def _covers_simplex(self, least: float) -> bool:
         """Whether the ball reaches the farthest corner, that of the least likely scenario."""
         if least >= 1:
@@ -300,6 +314,14 @@ def price(algebra: Algebra, radius: float) -> Any:
     """A dual's lam, scaled so that its floor costs little at any radius."""
     variable = algebra.variable("price", 1.0, FLOOR)
     return variable / radius if radius > 1 else variable
+
+
+def level_and_price(losses: Floats, p: Floats, slopes: Floats) -> tuple[float, float]:
+    """Wherever the worst-case weight is positive, loss = eta + lam f'(p / q)."""
+    centred = np.where(p > 0, slopes - p @ slopes, 0.0)
+    variance = float(p @ centred**2)
+    lam = max(float((p * centred) @ losses) / variance, FLOOR) if variance > 1e-20 else FLOOR
+    return float(p @ (losses - lam * slopes)), lam
 
 
 def _tabulate(divergence: Divergence) -> SlopeTable:

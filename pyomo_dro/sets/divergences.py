@@ -11,7 +11,16 @@ import numpy as np
 from pyomo_dro.arrays import Floats
 from pyomo_dro.errors import OptionError
 from pyomo_dro.sets import tilting
-from pyomo_dro.sets.ball import FLOOR, Algebra, Divergence, Dual, Extreme, number_within, price
+from pyomo_dro.sets.ball import (
+    FLOOR,
+    Algebra,
+    Divergence,
+    Dual,
+    Extreme,
+    level_and_price,
+    number_within,
+    price,
+)
 from pyomo_dro.sets.tilting import Tilted
 
 __all__ = [
@@ -78,6 +87,14 @@ class _Power(Divergence):
             penalty = 2 / (k - 1) * algebra.mean(box_cox(w, k / (k - 1)) for w in terms)
         algebra.require_each("cover", rows)
         return Dual(eta + r * lam + penalty, eta, lam)
+
+    def _dual_point(self, losses: Floats, p: Floats, q: Floats) -> dict[str, Any]:
+        from scipy.special import exprel
+
+        k, log = self.k, np.log(np.where(p > 0, p / q, 1.0))
+        eta, lam = level_and_price(losses, p, 2 * log * exprel((k - 1) * log))
+        terms = lam * (p / q) ** k if k > 0.5 else lam + (k - 1) / 2 * (losses - eta)
+        return {"level": eta, "price": lam * max(self.r, 1), "term": terms}
 
 
 class CressieRead(_Power):
@@ -149,6 +166,10 @@ class TotalVariation(Divergence):
         algebra.require_each("cap", (over <= lam for over in excess))
         return Dual(floor + self._sized_radius * lam + algebra.mean(excess), floor + lam / 2, lam)
 
+    def _dual_point(self, losses: Floats, p: Floats, q: Floats) -> dict[str, Any]:
+        floor = losses[p > 1e-12 * q].min()
+        return {"level": floor, "price": losses.max() - floor, "excess": losses - floor}
+
 
 class CVaR(Divergence):
     """p <= q / tail: the mean of the worst `tail` of the outcomes. A linear model stays linear."""
@@ -181,6 +202,10 @@ class CVaR(Divergence):
     def _dual(self, losses: Sequence[Any], q: Floats, algebra: Algebra) -> Dual:
         eta, excess = _excess_over_level(losses, algebra)
         return Dual(eta + algebra.mean(excess) / self.tail, eta, 0.0)
+
+    def _dual_point(self, losses: Floats, p: Floats, q: Floats) -> dict[str, Any]:
+        eta = losses[p > 1e-12 * q].min()
+        return {"level": eta, "excess": losses - eta}
 
 
 def _excess_over_level(losses: Sequence[Any], algebra: Algebra) -> tuple[Any, list[Any]]:

@@ -30,7 +30,7 @@ NAME = "dro.ipopt"
 MISSING = (
     "Ipopt was not found. Get it in one of three ways: put an 'ipopt' executable on the PATH "
     "(conda install -c conda-forge ipopt); run 'pip install idaes-pse' and then "
-    "'idaes get-extensions'; or run 'pip install pyomo-dro[ipopt]', which uses CasADi's."
+    "'idaes get-extensions'; or run 'pip install casadi' (the extra [ipopt]), which has one."
 )
 
 # Small errors in each of many scenarios add up, so the tolerances are tighter than Ipopt's.

@@ -49,11 +49,16 @@ def solve(
         if perturbation is not None:
             from pyomo_dro.solvers.perturbed import solve_perturbed
 
-            return solve_perturbed(problem, perturbation, divergence, effort, choose)
-        optimizer = choose(problem)
-        optimum = optimizer.minimise(divergence, problem.probabilities, effort)
-    solution = solution_of(problem, optimum, divergence)
-    load(problem, optimizer, optimum)
+            solution = solve_perturbed(problem, perturbation, divergence, effort, choose)
+        else:
+            optimizer = choose(problem)
+            optimum = optimizer.minimise(divergence, problem.probabilities, effort)
+            solution = solution_of(problem, optimum, divergence)
+            load(problem, optimizer, optimum)
+    if (applied := record_of(model).applied) is not None:
+        from pyomo_dro.solvers.complete import complete
+
+        complete(applied, problem, solver, effort.tol)
     return solution
 
 

@@ -16,7 +16,7 @@ from pyomo_dro.sets.perturbations import Box, checked_perturbation
 from pyomo_dro.solvers.scales import estimate_scales
 from pyomo_dro.transforms.divergence import write_robust
 from pyomo_dro.transforms.install import install
-from pyomo_dro.transforms.write_out import write_out
+from pyomo_dro.transforms.write_out import as_problem, write_out
 
 
 def apply_set(model: Model, kind: str, given: Any) -> None:
@@ -39,7 +39,7 @@ def apply_set(model: Model, kind: str, given: Any) -> None:
 
 def _counterpart(model: Model, divergence: Divergence | None, perturbation: Any) -> Applied:
     with PauseGC():
-        problem = describe(model)
+        problem = describe(model, live=True)
         sized = None if divergence is None else divergence.sized(problem.sample_size)
         block = Block(concrete=True)
         block.exact = True
@@ -51,4 +51,6 @@ def _counterpart(model: Model, divergence: Divergence | None, perturbation: Any)
             problem, block.exact = rewritten.problem, rewritten.exact
         written = write_out(problem, block)
         write_robust(problem, written, sized, [] if sized is None else estimate_scales(problem))
-    return Applied(block, [problem.objective, *written.replaced], divergence, perturbation)
+        counterpart = None if problem.written_out else as_problem(problem, written)
+    replaced = [problem.objective, *written.replaced]
+    return Applied(block, replaced, divergence, perturbation, counterpart)

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from pyomo.core import Any as AnyIndex
-from pyomo.core import Block, Constraint, ConstraintList, Objective, Var, log, quicksum
+from pyomo.core import Block, Constraint, ConstraintList, Objective, Var, log, quicksum, value
 from pyomo.core.base.expression import ScalarExpression
 from pyomo.core.base.units_container import UnitsError, units
 
@@ -120,11 +120,24 @@ def _extreme(
     scenarios, unit = np.flatnonzero(q).tolist(), _unit(terms)
     factor, shift = sign / scale.spread / unit, sign * scale.centre / scale.spread
     losses = [factor * terms[scenario] - shift for scenario in scenarios]
+    block.scaled_losses = losses
     dual = divergence.dual(losses, q[scenarios], _PyomoAlgebra(block, scenarios, q[scenarios]))
     centre, spread = scale.centre * unit, scale.spread * unit
     return Dual(
         centre + sign * spread * dual.value, centre + sign * spread * dual.eta, spread * dual.lam
     )
+
+
+def settle_duals(block: Any, divergence: Divergence, q: Floats) -> None:
+    """Give the duals' variables their best values, for the values that all others have."""
+    for part in block.block_data_objects():
+        if hasattr(part, "scaled_losses"):
+            losses = np.array([value(loss) for loss in part.scaled_losses])
+            for name, values in divergence.dual_point(losses, q[q > 0]).items():
+                pairs = zip(part.component(name).values(), np.ravel(values).tolist(), strict=True)
+                for variable, number in pairs:
+                    lowest = -math.inf if variable.lb is None else variable.lb
+                    variable.set_value(max(number, lowest))
 
 
 def _unit(terms: list[Expression]) -> Any:

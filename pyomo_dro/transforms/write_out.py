@@ -6,10 +6,11 @@ The objective and the expectation constraints are left to the caller, who gets t
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any
 
+import numpy as np
 from pyomo.common.gc_manager import PauseGC
 from pyomo.common.numeric_types import native_types
 from pyomo.core import ConcreteModel, Constraint, Integers, Var, value
@@ -38,6 +39,7 @@ class Written:
     terms: list[list[Expression]]  # by expectation, then scenario
     scenario_rows: list[list[Any]]  # by scenario: its ConstraintData
     replaced: list[Any]  # the user's constraints that must not stay active beside `block`
+    shared_rows: list[Any] = field(default_factory=list)  # on `block`, and in no one scenario
 
 
 def write_out(problem: Problem, block: Any) -> Written:
@@ -53,6 +55,31 @@ def write_out(problem: Problem, block: Any) -> Written:
 def stand_alone(problem: Problem) -> Written:
     """A fresh model that shares no variable or Param with the user's. `Written.block` is it."""
     return _Writer(problem, ConcreteModel(), in_place=False).write()
+
+
+def as_problem(problem: Problem, written: Written) -> Problem:
+    """What was written in place, as a problem of its own, without the model's first-stage rows."""
+    templates = [
+        Template(
+            np.array([scenario]),
+            variables,
+            written.scenario_rows[scenario],
+            written.outcomes[scenario],
+            [terms[scenario] for terms in written.terms],
+        )
+        for template, members in zip(problem.templates, written.recourse, strict=True)
+        for scenario, variables in zip(template.members.tolist(), members, strict=True)
+    ]
+    pairs = zip(problem.expectations, written.firsts, strict=True)
+    return replace(
+        problem,
+        decisions=written.decisions,
+        cost=written.cost,
+        rows=written.shared_rows,
+        templates=templates,
+        expectations=[replace(expectation, first=first) for expectation, first in pairs],
+        written_out=True,
+    )
 
 
 def check_size(problem: Problem) -> None:
@@ -145,7 +172,7 @@ class _Writer:
                 yield row
             elif _binds(relation, row):
                 component, index = self.shared_rows.place(row, ())
-                put_row(component, key_of(index), relation)
+                self.written.shared_rows.append(put_row(component, key_of(index), relation))
 
     def write_members(self, template: Template) -> list[list[Variable]]:
         written, stand_ins = self.written, self.stand_ins

@@ -1,0 +1,46 @@
+"""After `solve` on a transformed model, gives the counterpart's own variables their values."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from pyomo_dro.engine.optimizer import Effort
+from pyomo_dro.scenarios.declaration import Applied
+from pyomo_dro.scenarios.problem import Expectation, Problem
+from pyomo_dro.solvers.choose import optimizer_for
+from pyomo_dro.solvers.solution import load
+from pyomo_dro.transforms.divergence import settle_duals
+
+
+def complete(applied: Applied, problem: Problem, solver: Any, tol: float) -> None:
+    """`problem` is the original, and its decision is in the model already."""
+    divergence = applied.divergence and applied.divergence.sized(problem.sample_size)
+    counterpart = applied.counterpart
+    if counterpart is not None:
+        counterpart = replace(counterpart, expectations=_eased(counterpart, problem, solver))
+        held = [variable for variable in problem.decisions if not variable.fixed]
+        try:
+            for variable in held:
+                variable.fix()
+            optimizer = optimizer_for(counterpart, solver)
+            optimum = optimizer.minimise(divergence, counterpart.probabilities, Effort(tol))
+            load(counterpart, optimizer, optimum)
+        finally:
+            for variable in held:
+                variable.unfix()
+    if divergence is not None:
+        settle_duals(applied.block, divergence, problem.probabilities)
+
+
+def _eased(counterpart: Problem, problem: Problem, solver: Any) -> list[Expectation]:
+    """The decision meets its expectations only to a tolerance, and may no longer move."""
+    if not problem.expectations:
+        return []
+    x = np.array([variable.value for variable in problem.decisions], float)
+    slacks = 1e-7 * np.abs(optimizer_for(problem, solver).evaluate(x).terms).max(axis=1)
+    slack_of = {id(e.source): slack for e, slack in zip(problem.expectations, slacks, strict=True)}
+    pairs = ((e, slack_of.get(id(e.source), slacks.max())) for e in counterpart.expectations)
+    return [replace(e, lower=e.lower - slack, upper=e.upper + slack) for e, slack in pairs]
