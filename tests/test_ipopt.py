@@ -97,7 +97,7 @@ def nowhere(monkeypatch, tmp_path):
 
 def test_a_missing_ipopt_lists_the_ways_to_get_one(nowhere):
     assert not pyo.SolverFactory("dro.ipopt").available(exception_flag=False)
-    with pytest.raises(dro.SolverError, match=r"conda-forge.*idaes.*pyomo-dro\[ipopt\]"):
+    with pytest.raises(dro.SolverError, match=r"conda-forge.*idaes.*casadi.*\[ipopt\]"):
         solve(disc())
 
 
