@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self, TypeAlias
 
@@ -30,6 +30,10 @@ def compact(table: Floats) -> Floats:
     return table[:1] if same else table
 
 
+def _rows(table: Floats, samples: Ints) -> Floats:
+    return compact(table[samples]) if len(table) > 1 else table
+
+
 @dataclass(frozen=True, eq=False)
 class Region:
     """lower <= move <= upper. Subclasses add a limit that ties the columns together."""
@@ -46,18 +50,8 @@ class Region:
     def position(self) -> dict[int, int]:
         return {column: k for k, column in enumerate(self.columns)}
 
-    @property
-    def is_uniform(self) -> bool:
-        """Whether every sample has the same moves."""
-        return len(self.lower) == len(self.upper) == 1
-
-    def box(self) -> Region:
-        return Region(self.columns, self.lower, self.upper)
-
     def of_samples(self, samples: Ints) -> Self:
-        names = [f.name for f in fields(self) if f.name in ("lower", "upper", "scale")]
-        tables = {name: getattr(self, name) for name in names}
-        return replace(self, **{k: compact(t[samples]) for k, t in tables.items() if len(t) > 1})
+        return replace(self, lower=_rows(self.lower, samples), upper=_rows(self.upper, samples))
 
     def restricted(self, columns: Iterable[int]) -> Region:
         """A region that allows the same moves of these columns, with as few others as it can."""
@@ -111,9 +105,8 @@ class NormRegion(Region):
                 return ball
         return Region(box.columns, lower, upper)
 
-    @property
-    def is_uniform(self) -> bool:
-        return super().is_uniform and len(self.scale) == 1
+    def of_samples(self, samples: Ints) -> Self:
+        return replace(super().of_samples(samples), scale=_rows(self.scale, samples))
 
     @cached_property
     def inverse_scale(self) -> Floats:
@@ -222,7 +215,8 @@ def _budget_corners(caps: Floats, trend: Ints, limit: int) -> Floats | None:
             if counts.max() > limit or waiting > 4 * limit * kinds:
                 return None
         kind, shares, last = (np.concatenate(part) for part in zip(*grown, strict=True))
-    return _by_kind(*(np.concatenate(part) for part in zip(*found, strict=True)), kinds)
+    kind, shares = (np.concatenate(part) for part in zip(*found, strict=True))
+    return _by_kind(kind, shares, kinds)
 
 
 def _by_kind(kind: Ints, points: Floats, kinds: int) -> Floats:

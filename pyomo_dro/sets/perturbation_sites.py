@@ -30,7 +30,7 @@ class Sites:
 
     def find(self, key: Any) -> Ints:
         """The columns of a Param, or the column of one entry."""
-        name = key if isinstance(key, str) else getattr(key, "name", str(key))
+        name = name_given(key)
         for spell in (str, _plain):
             pairs = enumerate(zip(self.names, self.components, strict=True))
             found = [k for k, pair in pairs if spell(name) in map(spell, pair)]
@@ -150,6 +150,11 @@ class Sites:
         return Region(tuple(range(len(self.names))), below, above)
 
 
+def name_given(param: Any) -> str:
+    """A Param may be given itself, or by its name."""
+    return str(getattr(param, "name", param))
+
+
 def _plain(label: Any) -> str:
     text = ",".join(map(str, label)) if isinstance(label, tuple) else str(label)
     return "".join(text.replace("'", "").split())
@@ -185,7 +190,7 @@ def checked_support(support: Any) -> dict[str, tuple[float | None, float | None]
         return None
     try:
         ranges = {
-            getattr(key, "name", key): (
+            name_given(key): (
                 None if low is None else float(low),
                 None if high is None else float(high),
             )

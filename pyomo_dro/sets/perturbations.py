@@ -10,6 +10,7 @@ import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any, ClassVar, Self, TypeAlias
 
 import numpy as np
@@ -25,7 +26,13 @@ from pyomo_dro.sets.perturbation_regions import (
     compact,
     maximise_over,
 )
-from pyomo_dro.sets.perturbation_sites import Sites, checked_size, checked_support, scaled_size
+from pyomo_dro.sets.perturbation_sites import (
+    Sites,
+    checked_size,
+    checked_support,
+    name_given,
+    scaled_size,
+)
 
 Size: TypeAlias = Any  # a number; or an array, Series or DataFrame; or a mapping by Param name
 Support: TypeAlias = Mapping[str, tuple[float | None, float | None]] | None
@@ -80,7 +87,7 @@ class Perturbation:
             self.support = checked_support(support)
         if params is not None:
             listed = params if isinstance(params, list | tuple | set | pd.Index) else [params]
-            self.params = [getattr(param, "name", param) for param in listed]
+            self.params = [name_given(param) for param in listed]
             if not self.params:
                 raise OptionError("params= is empty. Name the Params that move, or leave it out.")
 
@@ -144,9 +151,9 @@ def _number(value: Any, name: str) -> float:
 
 
 def _norm(norm: Any) -> float:
-    if not np.isscalar(norm) or norm not in (1, 2, math.inf, "inf"):
+    if not isinstance(norm, Real | str) or norm not in (1, 2, math.inf, "inf"):
         raise OptionError(f"norm must be 1, 2 or math.inf, not {norm!r}.")
-    return float(norm)  # type: ignore[arg-type]
+    return float(norm)
 
 
 def checked_perturbation(perturbation: Any) -> Perturbation:
@@ -190,7 +197,9 @@ class Box(SampleSet):
         data = np.ma.masked_invalid(sites.data[:, columns])
         mean = np.ma.average(data, axis=0, weights=sites.probabilities)
         variance = np.ma.average((data - mean) ** 2, axis=0, weights=sites.probabilities)
-        spread = np.sqrt(variance.filled(0)) * (data.max(axis=0) > data.min(axis=0)).filled(False)
+        spread = np.sqrt(np.ma.filled(variance, 0)) * (data.max(axis=0) > data.min(axis=0)).filled(
+            False
+        )
         eps = spread / 2 * sites.sample_size ** (-1 / (np.count_nonzero(spread) + 1))
         names = (sites.names[k] for k in columns)
         return self._with("eps", dict(zip(names, eps.tolist(), strict=True)))

@@ -46,9 +46,9 @@ def solve_perturbed(
     moves = cache(partial(_worst_moves, search, optimum))
     if not exact:
         optimum = _with_true_bound(search, optimum, moves)
-    elif perturbation.couples_samples and moves() is not None:
+    elif perturbation.couples_samples and (found := moves()) is not None:
         # The counterpart's losses hold a price on the shared budget; report the samples' own.
-        losses = optimizer_for(moved(rewriter.problem, moves()[0])).evaluate(x).losses
+        losses = optimizer_for(moved(rewriter.problem, found[0])).evaluate(x).losses
         optimum = replace(optimum, losses=losses)
     optimum = replace(optimum, x=x)
 

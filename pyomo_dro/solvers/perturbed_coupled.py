@@ -72,7 +72,8 @@ def _along_residuals(search: Search, optimum: Optimum, limits: ColumnLimits) -> 
     def direction(excess: float) -> Floats:
         return pull / (excess + reach * (weights.max() - weights))
 
-    unit, most = np.zeros(len(members)), float(np.linalg.norm(pull))
+    unit: Floats = np.zeros(len(members))
+    most = float(np.linalg.norm(pull))
     if most > 0:
         least = 1e-12 * most
         if np.linalg.norm(direction(least)) > 1:

@@ -213,7 +213,11 @@ class Adversary:
         template, writer = sheet.template(np.arange(self.size), piece.cost, 1)
         problem = replace(
             self.problem,
-            **{name: [] for name in ("decisions", "rows", "expectations", "copies", "links")},
+            decisions=[],
+            rows=[],
+            expectations=[],
+            copies=[],
+            links=[],
             sense=1,
             cost=0.0,
             templates=[template],

@@ -20,6 +20,7 @@ from pyomo_dro.transforms.perturbation.elimination import bound_rows
 from pyomo_dro.transforms.perturbation.forms import (
     ONE,
     Coefficient,
+    Factor,
     Form,
     Limit,
     Symbol,
@@ -48,10 +49,10 @@ def dual_of(piece: Piece, weight: Form, most: float = math.inf) -> tuple[Form, l
     variables = Piece(cost, sheet.rows).recourse
     rows = [*sheet.rows, *bound_rows(variables)]
     prices = [Form.of(Symbol("price", -most if row.equal else 0.0, most)) for row in rows]
-    parts: dict[Symbol | None, list[Form]] = {None: [], **{v: [] for v in variables}}
+    parts: dict[Factor, list[Form]] = {None: [], **{v: [] for v in variables}}
     for form, price in zip([cost, *(row.form for row in rows)], [weight, *prices], strict=True):
         for (factor, moves), value in form.terms.items():
-            parts[factor].append(price.times(Form({(None, moves): value})))  # type: ignore[index]
+            parts[factor].append(price.times(Form({(None, moves): value})))
     return total(parts.pop(None)), [Limit("a cost", total(p), equal=True) for p in parts.values()]
 
 
@@ -60,9 +61,9 @@ class _Programs:
 
     def __init__(self, rows: list[Limit], forms: list[Form]) -> None:
         self.variables = Piece(total([]), [*rows, *(Limit("", form) for form in forms)]).recourse
-        self.place = {symbol: k for k, symbol in enumerate(self.variables)}
+        place: dict[Factor, int] = {symbol: k for k, symbol in enumerate(self.variables)}
         entries = [
-            (r, self.place[key[0]], value)  # type: ignore[index]
+            (r, place[key[0]], value)
             for r, row in enumerate(rows)
             for key, value in row.form.terms.items()
             if key != ONE
@@ -129,7 +130,7 @@ class _Choice:
         self.require(product - form + off.scaled(squeezed(low)))
         return product
 
-    def in_box(self, slopes: list[Form], ranges: list, region: Region, trends: Trends) -> Form:
+    def in_box(self, slopes: list[Form], ranges: list, region: Region) -> Form:
         gains = []
         for slope, ends, low, high in zip(
             slopes, ranges, region.lower.T, region.upper.T, strict=True
@@ -142,18 +143,14 @@ class _Choice:
         self, slopes: list[Form], ranges: list, region: NormRegion, trends: Trends
     ) -> Form:
         """Some columns go to a cap, and one more may take what is left of the budget."""
-        sides = [
-            (
-                k,
-                slopes[k].scaled(squeezed(unit)),
-                *np.sort([unit * end for end in np.broadcast_arrays(*ranges[k], unit)[:2]], axis=0),
-                squeezed(caps[:, k]),
-            )
-            for sign, caps in zip((-1, 1), region.caps, strict=True)
-            for k, move in enumerate(region.columns)
-            if trends.get(move, sign) == sign and caps[:, k].any()
-            for unit in [sign * region.scale[:, k]]
-        ]
+        sides = []
+        for sign, caps in zip((-1, 1), region.caps, strict=True):
+            for k, move in enumerate(region.columns):
+                if trends.get(move, sign) == sign and caps[:, k].any():
+                    unit = sign * region.scale[:, k]
+                    low, high = (unit * end for end in ranges[k][::sign])
+                    gain = slopes[k].scaled(squeezed(unit))
+                    sides.append((k, gain, low, high, squeezed(caps[:, k])))
         top = np.maximum(table_of([side[3] for side in sides]).max(axis=1), 0)
         last = Form.of(Symbol("last", lower=0.0))  # the gain of the column that takes the rest
         gains, spent, room, partial = [last], [], [], []
@@ -176,9 +173,7 @@ class _Choice:
         self.require(total(partial) - total(spent) - total(room))
         return total(gains)
 
-    def in_facets(
-        self, slopes: list[Form], ranges: list, region: FacetRegion, trends: Trends
-    ) -> Form:
+    def in_facets(self, slopes: list[Form], ranges: list, region: FacetRegion) -> Form:
         """A vertex is optimal for the slopes if only the facets that it lies on have a price."""
         normals, limits = region.facets
         moves = [Form.of(Symbol("move")) for _ in slopes]
@@ -230,10 +225,12 @@ def prove_worst_vertex(
         if all(np.isfinite(ends).all() for ends in ranges):
             break
     choice = _Choice()
-    pick = {NormRegion: choice.in_budget, FacetRegion: choice.in_facets}.get(
-        type(region), choice.in_box
-    )
-    gain = base + pick(slopes, ranges, region, trends)  # type: ignore[operator]
+    if isinstance(region, NormRegion):
+        gain = base + choice.in_budget(slopes, ranges, region, trends)
+    elif isinstance(region, FacetRegion):
+        gain = base + choice.in_facets(slopes, ranges, region)
+    else:
+        gain = base + choice.in_box(slopes, ranges, region)
     programs = _Programs(rows + choice.rows, [gain, weight])
     integer = np.array([variable.integer for variable in programs.variables])
     gains, weights, vectors = (
@@ -245,7 +242,7 @@ def prove_worst_vertex(
     pending = np.flatnonzero(np.isfinite(losses))
     while len(pending):
         directions = np.zeros(moves.shape)
-        for sample in pending:
+        for sample in pending.tolist():
             excess = _row(gains, sample) - losses[sample] * weights
             program = programs.of(sample, excess[:-1])
             program.set_integer(integer)

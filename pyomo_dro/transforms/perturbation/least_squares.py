@@ -81,7 +81,7 @@ def column_budget(
         # The residuals' length needs only the triangular factor of the data.
         keys = [ONE, *(key for key in squares.residual.terms if key != ONE)]
         table = table_of([heaviest, *(squares.residual.terms.get(key, 0.0) for key in keys)])
-        factor = np.linalg.qr(table[:, 1:] * np.sqrt(table[:, :1]), mode="r")
+        factor = np.asarray(np.linalg.qr(table[:, 1:] * np.sqrt(table[:, :1]), mode="r"))
         sides = [
             Form(dict(zip(keys, row, strict=True))).mapped(squeezed) for row in factor.tolist()
         ]

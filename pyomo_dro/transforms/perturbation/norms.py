@@ -106,6 +106,7 @@ class Duals:
             table = table_of(ratios)
             low, high = ((table * region.argmax(side * table)).sum(axis=1) for side in (-1, 1))
             return self._over_interval(lead, squeezed(low), squeezed(high))
+        key: Hashable | None
         if isinstance(region, FacetRegion):
             normals, limits = region.facets
             key = (normals.tobytes(), limits.tobytes()) if len(limits) == 1 else None

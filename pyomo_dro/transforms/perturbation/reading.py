@@ -158,13 +158,12 @@ class _Reader:
 
     def _limits(self, row: Row) -> Iterator[Limit]:
         name, relation = row.name, row.expr
-        sides = [None if side is None else self.form(side) for side in relation.args]
+        sides = [self.form(side) for side in relation.args if side is not None]
         if isinstance(relation, EqualityExpression):
-            yield Limit(name, sides[0] - sides[1], equal=True)  # type: ignore[operator]
+            yield Limit(name, sides[0] - sides[1], equal=True)
             return
         for low, high in itertools.pairwise(sides):
-            if low is not None and high is not None:
-                yield from _at_most_zero(name, low - high)
+            yield from _at_most_zero(name, low - high)
 
     def form(self, expr: Expression) -> Form:
         if expr.__class__ in native_types or isinstance(expr, np.number):

@@ -142,13 +142,15 @@ class Rewriter:
         if isinstance(ambiguity, Mixture) and len(ambiguity.regions) > 1:
             piece = piece.at(copies_of(v for v in piece.recourse if v not in pledges))
         alone = isinstance(ambiguity, Mixture)
-        splits = isinstance(ambiguity, Transport) and ambiguity.splits
+        separable = region.is_box
+        if isinstance(ambiguity, Transport) and ambiguity.splits:
+            separable = ambiguity.norm == 1
         plan = plan_for(
             piece,
             region,
             most_rows=_within(MOST_PIECES, len(batch.members)) + 64,
             pledges=pledges,
-            separable=ambiguity.norm == 1 if splits else region.is_box,  # type: ignore[union-attr]
+            separable=separable,
             pin=alone and region.is_box,
             convex=not alone,
         )
@@ -175,7 +177,8 @@ class Rewriter:
         """`on_demand` allows gaps. `optimistic` bounds from the other side, after a safe write."""
         if not self.layouts:
             return Counterpart(self.problem, self.perturbation)
-        problem, templates, doubts, gaps = self.problem, [], [], []
+        problem, doubts, gaps = self.problem, [], []
+        templates: list[Template] = []
         first_stage = FirstStage(self.decisions, problem.decisions)
         price, cost = Form.of(Symbol("price", lower=0.0, shared=True)), Form()
         for layout in self.layouts:

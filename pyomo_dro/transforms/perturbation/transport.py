@@ -33,8 +33,8 @@ DUAL_NORM = {1.0: math.inf, 2.0: 2.0, math.inf: 1.0}
 
 def ball_of(transport: Transport, room: Region, radius: float) -> Region:
     """The moves within `room` of at most this length."""
-    moves = (transport.room.upper > transport.room.lower).any(axis=0)
-    scale = radius * moves[None, list(room.columns)]
+    moves = (transport.room.upper - transport.room.lower).max(axis=0, keepdims=True) > 0
+    scale = radius * moves[:, list(room.columns)]
     return NormRegion.of(room, scale, transport.norm)
 
 

@@ -90,7 +90,7 @@ class Priced:
         )
 
     def _without_idle_sides(self, cost: Form, region: Region) -> Region:
-        """The price is at least any endless slope, so a gentler way towards a wall gains nothing."""
+        """The price covers any endless slope, so a gentler way towards a wall gains nothing."""
         slopes = [[_far(cost, move, side) for move in region.columns] for side in _SIDES]
         steepest = np.array(
             [
@@ -174,8 +174,8 @@ class Priced:
 
     def _limit_slopes(self, part: Part, region: Region, worst: Worst) -> None:
         """Keep the price above the loss's slope far out, along each way that the region has."""
-        steepest = []
-        for move, moves in zip(region.columns, _ends(region).any(axis=1).T, strict=True):
+        steepest, open_sides = [], np.abs(_ends(region)).max(axis=1).T > 0
+        for move, moves in zip(region.columns, open_sides, strict=True):
             slopes = [Form()]
             for side in itertools.compress(_SIDES, moves):
                 # The recourse follows the move in a direction that its bounds leave open.
