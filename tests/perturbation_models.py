@@ -67,3 +67,19 @@ def two_routes(within):
 
 def loss_of(function):
     return lambda m, d: function(d) + free_of_cost(m)
+
+
+def network(size):
+    """Sites on a ring, which each hold x and pass stock on to meet demand exactly."""
+
+    def build(m, d):
+        sites = range(size)
+        m.sent, m.short, m.left = (pyo.Var(sites, bounds=(0, top)) for top in (0.4, None, None))
+        for k in sites:
+            inflow = m.sent[(k - 1) % size] - m.sent[k]
+            m.rows.add(m.x + inflow + m.short[k] - m.left[k] == d[k])
+        return sum(
+            0.1 * m.sent[k] + (2 + k % 3) * m.short[k] + (1 + k % 4) * m.left[k] for k in sites
+        )
+
+    return build

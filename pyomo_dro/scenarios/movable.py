@@ -92,7 +92,7 @@ def _owners(problem: Problem, params: dict[int, Any]) -> dict[int, int]:
     copy_bounds = [(copy.name, _bounds(copy)) for copy, _ in problem.copies]
     for template in problem.templates:
         scenario = int(template.members[0])
-        for output, expr in _expressions(template):
+        for output, expr in expressions_of(template):
             for key in _params_in([expr], params):
                 if owners.setdefault(key, scenario) != scenario:
                     raise UnsupportedError(
@@ -127,7 +127,8 @@ def _bounds(variable: Variable) -> list[Expression]:
     return [variable.lower, variable.upper]
 
 
-def _expressions(template: Template) -> Iterator[tuple[int, Expression]]:
+def expressions_of(template: Template) -> Iterator[tuple[int, Expression]]:
+    """Each with 0 for the outcome, k + 1 for the term of expectation k, and otherwise -1."""
     yield from enumerate([template.outcome, *template.terms])
     for row in template.rows:
         yield -1, row.expr
@@ -135,14 +136,21 @@ def _expressions(template: Template) -> Iterator[tuple[int, Expression]]:
         yield from ((-1, bound) for bound in _bounds(variable))
 
 
-def _params_in(exprs: Iterable[Expression], params: dict[int, Any]) -> Iterator[int]:
+def leaves_in(exprs: Iterable[Expression]) -> Iterator[Any]:
+    """The variables, Params and units, as often as they appear."""
     pending = list(exprs)
     while pending:
         expr = pending.pop()
-        if id(expr) in params:
-            yield id(expr)
-        elif expr.__class__ not in native_types and expr.is_expression_type():
+        if expr.__class__ in native_types or isinstance(expr, np.number):
+            continue
+        if expr.is_expression_type():
             pending.extend(expr.args)
+        else:
+            yield expr
+
+
+def _params_in(exprs: Iterable[Expression], params: dict[int, Any]) -> Iterator[int]:
+    return (id(leaf) for leaf in leaves_in(exprs) if id(leaf) in params)
 
 
 def _columns(

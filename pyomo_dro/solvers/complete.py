@@ -12,11 +12,13 @@ from pyomo_dro.scenarios.declaration import Applied
 from pyomo_dro.scenarios.problem import Expectation, Problem
 from pyomo_dro.solvers.choose import optimizer_for
 from pyomo_dro.solvers.solution import load
+from pyomo_dro.solvers.transform import refreshed
 from pyomo_dro.transforms.divergence import settle_duals
 
 
 def complete(applied: Applied, problem: Problem, solver: Any, tol: float) -> None:
     """`problem` is the original, and its decision is in the model already."""
+    applied = refreshed(problem.model, applied)
     divergence = applied.divergence and applied.divergence.sized(problem.sample_size)
     counterpart = applied.counterpart
     if counterpart is not None:

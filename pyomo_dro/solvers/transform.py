@@ -16,13 +16,16 @@ from pyomo_dro.sets.perturbations import Box, checked_perturbation
 from pyomo_dro.solvers.scales import estimate_scales
 from pyomo_dro.transforms.divergence import write_robust
 from pyomo_dro.transforms.install import install
+from pyomo_dro.transforms.perturbation import rewrite
+from pyomo_dro.transforms.perturbation.frozen import guard, is_stale
 from pyomo_dro.transforms.write_out import as_problem, write_out
 
 
 def apply_set(model: Model, kind: str, given: Any) -> None:
     """Apply a "divergence" or a "perturbation", beside any set of the other kind."""
     applied = record_of(model).applied
-    if (earlier := getattr(applied, kind, None)) is not None:
+    earlier = getattr(applied, kind, None)
+    if earlier is not None and not (applied and is_stale(applied.block)):
         raise ModelError(
             f"'dro.{kind}' has already been applied to this model, with {earlier!r}. To try "
             "several sets, use create_using on the original model, or call dro.solve on it."
@@ -37,20 +40,26 @@ def apply_set(model: Model, kind: str, given: Any) -> None:
     install(model, lambda: _counterpart(model, divergence, perturbation))
 
 
+def refreshed(model: Model, applied: Applied) -> Applied:
+    """The applied counterpart, written again if a number that it was built on has changed."""
+    if is_stale(applied.block):
+        install(model, lambda: _counterpart(model, applied.divergence, applied.perturbation))
+    return record_of(model).applied or applied
+
+
 def _counterpart(model: Model, divergence: Divergence | None, perturbation: Any) -> Applied:
     with PauseGC():
-        problem = describe(model, live=True)
+        problem = original = describe(model, live=True)
         sized = None if divergence is None else divergence.sized(problem.sample_size)
         block = Block(concrete=True)
         block.exact = True
         if perturbation is not None:
-            from pyomo_dro.scenarios.movable import with_movable_data
-            from pyomo_dro.transforms.perturbation import rewrite
-
-            rewritten = rewrite(with_movable_data(problem), perturbation, sized)
+            rewritten = rewrite(problem, perturbation, sized)
             problem, block.exact = rewritten.problem, rewritten.exact
         written = write_out(problem, block)
         write_robust(problem, written, sized, [] if sized is None else estimate_scales(problem))
+        if perturbation is not None:
+            guard(block, original)
         counterpart = None if problem.written_out else as_problem(problem, written)
     replaced = [problem.objective, *written.replaced]
     return Applied(block, replaced, divergence, perturbation, counterpart)

@@ -5,6 +5,7 @@ parts, elimination        independent parts of a scenario, with small recourse r
 worst, norms, recourse    the worst case of a form, of a linear function, and of recourse
 transport, least_squares  the sets that couple samples
 rewriter, writing         the whole rewrite, and the way back to Pyomo
+frozen                    the check that a written counterpart is still current
 """
 
 from __future__ import annotations
@@ -18,7 +19,7 @@ from pyomo_dro.transforms.perturbation.rewriter import Counterpart, Rewriter
 if TYPE_CHECKING:
     from pyomo_dro.sets.divergences import Divergence
 
-__all__ = ["Counterpart", "Rewriter", "counterpart", "rewrite"]
+__all__ = ["Counterpart", "Rewriter", "rewrite"]
 
 
 def rewrite(
@@ -34,13 +35,3 @@ def rewrite(
     second-order cone by a polyhedron, so that a linear model stays linear.
     """
     return Rewriter(problem, perturbation, divergence).write(polyhedral=polyhedral)
-
-
-def counterpart(
-    problem: Problem,
-    perturbation: Perturbation,
-    divergence: Divergence | None = None,
-    *,
-    polyhedral: bool = False,
-) -> Problem:
-    return rewrite(problem, perturbation, divergence, polyhedral=polyhedral).problem

@@ -15,8 +15,8 @@ from pyomo.core.expr.relational_expr import EqualityExpression
 
 from pyomo_dro.arrays import Floats, Ints
 from pyomo_dro.errors import DataError, ModelError
-from pyomo_dro.scenarios.problem import Expression, Problem, Row, Template
-from pyomo_dro.scenarios.values import bounds_of, domain_of, evaluate
+from pyomo_dro.scenarios.problem import Expression, Problem, Row, Template, Variable
+from pyomo_dro.scenarios.values import domain_of, evaluate
 from pyomo_dro.sets.perturbation_sites import Sites
 from pyomo_dro.transforms.perturbation.forms import (
     ONE,
@@ -95,15 +95,17 @@ def _domain(param: Any) -> tuple[float, float, bool]:
     return float(lower), float(upper), listed
 
 
+def range_of(variable: Variable) -> tuple[float, float]:
+    """Its bounds, which a fixed variable returns to when it is freed, and its fixed value."""
+    lower, upper = variable.bounds
+    lower, upper = -math.inf if lower is None else lower, math.inf if upper is None else upper
+    if variable.fixed and variable.value is not None:
+        lower, upper = min(lower, variable.value), max(upper, variable.value)
+    return float(lower), float(upper)
+
+
 def decision_symbols(problem: Problem) -> list[Symbol]:
-    symbols = []
-    for variable, lower, upper, _ in zip(
-        problem.decisions, *bounds_of(problem.decisions, {}), strict=True
-    ):
-        if variable.fixed:
-            lower, upper = min(lower, variable.value), max(upper, variable.value)
-        symbols.append(Symbol(variable.name, float(lower), float(upper), shared=True))
-    return symbols
+    return [Symbol(v.name, *range_of(v), shared=True) for v in problem.decisions]
 
 
 def read_batches(
