@@ -18,6 +18,7 @@ from pyomo_dro.inference.coverage import tabulate
 
 SIZES = (20, 40, 100, 400, 10_000)
 BATCH = 50
+SEED = 1  # the interval's constants were chosen on the draws of seed 0
 
 
 def run_cell(name, n, replications, out, jobs):
@@ -35,6 +36,7 @@ def run_cell(name, n, replications, out, jobs):
             truth=case.truth,
             replications=range(first, first + BATCH),
             sides=("both", "lower", "upper"),
+            seed=SEED,
             n_jobs=jobs,
             progress=False,
         )

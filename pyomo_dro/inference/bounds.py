@@ -78,12 +78,9 @@ class Bounds:
         return min(map(bound, self._series(low)))
 
     def upper(self, tail: float) -> float:
-        """No decision beats the optimum, so a bound on its held-out losses bounds the optimum.
-
-        Halving makes those losses skewed by itself, so only the full sample's skewness counts.
-        """
+        """No decision beats the optimum, so a bound on its held-out losses bounds the optimum."""
         if not math.isfinite(self.optimism):
             return math.inf
         calibration, fitter = self.calibration, self.fitter
-        splits = [calibration.upper(*split, tail, skew=False) for split in self.held_out]
+        splits = [calibration.upper(*split, tail, held_out=True) for split in self.held_out]
         return max(float(np.mean(splits)), calibration.upper(fitter.average.losses, fitter.q, tail))

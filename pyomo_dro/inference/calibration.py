@@ -20,10 +20,15 @@ from pyomo_dro.sets.divergences import EmpiricalLikelihood
 SIDES = ("both", "lower", "upper")
 
 # A bound misses when the sample has not yet seen its long tail, and such a sample shows only a
-# little skewness. So a little counts for much, and more than FULL_SKEWNESS for no more: the bound
-# moves out by SKEW_ALLOWANCE * skewness / sqrt(n) standard errors.
-SKEW_ALLOWANCE = 4.0
-FULL_SKEWNESS = 1.5
+# little skewness. So the bound moves out by SKEW_ALLOWANCE * skewness / sqrt(n) standard errors,
+# up to FULL_SKEWNESS. Beyond TAIL_SEEN the allowance fades: empirical likelihood then has the tail.
+SKEW_ALLOWANCE = 5.0
+FULL_SKEWNESS = 2.0
+TAIL_SEEN = 3.0
+# Halving makes held-out losses skewed by itself, so that counts only where a half is too small to
+# hold any of the tail: one standard error for each unit of skewness at FEW samples, fading fast.
+FEW = 20
+FULL_HELD_OUT_SKEWNESS = 1.5
 
 
 @dataclass(frozen=True)
@@ -34,7 +39,13 @@ class Calibration:
     block_length: int = 1
 
     def upper(
-        self, losses: Floats, weights: Floats, tail: float, *, skew: bool = True, credit: float = 0
+        self,
+        losses: Floats,
+        weights: Floats,
+        tail: float,
+        *,
+        held_out: bool = False,
+        credit: float = 0,
     ) -> float:
         """A value that the true mean exceeds with probability `tail`.
 
@@ -51,9 +62,12 @@ class Calibration:
         size = self.size / variance_inflation(losses, weights, self.block_length)
         errors = -float(stdtrit(max(freedom, 1.0), tail))
         errors -= min(credit, errors / 2)
-        if skew:
-            seen = min(max(skewness(losses, weights), 0), FULL_SKEWNESS)
-            errors += SKEW_ALLOWANCE * seen / math.sqrt(size)
+        skew = max(skewness(losses, weights), 0)
+        if held_out:
+            errors += min(skew, FULL_HELD_OUT_SKEWNESS) * min(FEW / self.size, 1) ** 3
+        else:
+            counted = min(skew, FULL_SKEWNESS) * (TAIL_SEEN / max(skew, TAIL_SEEN)) ** 2
+            errors += SKEW_ALLOWANCE * counted / math.sqrt(size)
         return EmpiricalLikelihood(rho=errors**2).sized(size).worst(losses, weights).value
 
     def lower(self, losses: Floats, weights: Floats, tail: float, *, credit: float = 0) -> float:
