@@ -10,8 +10,11 @@ from pyomo_dro.arrays import Floats
 from pyomo_dro.engine.optimizer import Optimum
 from pyomo_dro.scenarios.problem import Problem
 from pyomo_dro.sets.perturbations import ColumnLimits, Transport
+from pyomo_dro.solvers.perturbed_costs import CostMoves, worst_together
 from pyomo_dro.solvers.perturbed_points import worst_weights
 from pyomo_dro.solvers.perturbed_search import Search
+from pyomo_dro.transforms.perturbation.parts import joined
+from pyomo_dro.transforms.perturbation.recourse import is_linear
 
 
 def moved(problem: Problem, moves: Floats) -> Problem:
@@ -25,7 +28,30 @@ def shared_moves(search: Search, optimum: Optimum) -> Floats | None:
     if isinstance(ambiguity, ColumnLimits):
         return _along_residuals(search, optimum, ambiguity)
     assert isinstance(ambiguity, Transport)
-    return None if ambiguity.splits else _by_gain(search, optimum, ambiguity)
+    if ambiguity.splits:
+        return None
+    spread = _over_costs(search, optimum, ambiguity) if search.rewriter.has_moving_costs else None
+    return _by_gain(search, optimum, ambiguity) if spread is None else spread
+
+
+def _over_costs(search: Search, optimum: Optimum, transport: Transport) -> Floats | None:
+    """A concave loss spreads the budget. None unless the recourse is an LP whose costs move."""
+    rewriter, batches = search.rewriter, []
+    if not rewriter.is_concave or any(part.doubt for part in rewriter.parts):
+        return None
+    for layout in rewriter.layouts:
+        plan = layout.states[0].plan
+        piece = joined(part.simplified for part in plan.parts).at(search.decision(optimum.x))
+        if not is_linear(piece.at(dict.fromkeys(piece.moves, 0.0))):
+            return None
+        batches.append((layout.members, CostMoves(piece, plan.region)))
+    found = worst_together(
+        batches, transport.budget, transport.norm, rewriter.problem, search.optimizer_for
+    )
+    moves = np.zeros(rewriter.sites.data.shape)
+    for (members, _), own in zip(batches, found, strict=True):
+        moves[members] = own
+    return moves
 
 
 def _by_gain(search: Search, optimum: Optimum, transport: Transport) -> Floats:
@@ -61,7 +87,7 @@ def _along_residuals(search: Search, optimum: Optimum, limits: ColumnLimits) -> 
     rewriter = search.rewriter
     squares, members = rewriter.squares, rewriter.layouts[0].members
     assert squares is not None
-    decision = dict(zip(rewriter.decisions, optimum.x.tolist(), strict=False))
+    decision = search.decision(optimum.x)
     steps = np.zeros(len(limits.limits))
     for move, slope in squares.slopes.items():
         steps[move] = limits.limits[move] * np.sign(slope.at(decision).constant)

@@ -8,18 +8,17 @@ from functools import partial
 from typing import TypeAlias
 
 import numpy as np
-import pandas as pd
 
 from pyomo_dro.arrays import Floats
 from pyomo_dro.engine.optimizer import Effort
 from pyomo_dro.scenarios.problem import Problem
-from pyomo_dro.sets.perturbation_regions import FacetRegion, NormRegion, Region
-from pyomo_dro.solvers.perturbed_points import OptimizerFor, at_points
-from pyomo_dro.solvers.perturbed_vertex import dual_of, prove_worst_vertex
+from pyomo_dro.sets.perturbation_regions import Region
+from pyomo_dro.solvers.perturbed_costs import CostMoves, worst_alone
+from pyomo_dro.solvers.perturbed_points import OptimizerFor, at_points, without_first_stage
+from pyomo_dro.solvers.perturbed_vertex import prove_worst_vertex, sheet_of
 from pyomo_dro.transforms.perturbation.forms import (
     Atom,
     Form,
-    Limit,
     Symbol,
     by_column,
     disjoint_parts,
@@ -27,16 +26,13 @@ from pyomo_dro.transforms.perturbation.forms import (
     moves_of,
     piece_count,
     pieces_of,
-    squeezed,
     table_of,
-    total,
 )
-from pyomo_dro.transforms.perturbation.norms import FINE, Duals
 from pyomo_dro.transforms.perturbation.parts import Part, Piece, Plan, pinned_ends, trends_of
 from pyomo_dro.transforms.perturbation.recourse import MOST_TRIED, is_linear, listed_moves
 from pyomo_dro.transforms.perturbation.rewriter import MOST_VERTICES
 from pyomo_dro.transforms.perturbation.worst import is_piecewise_affine, slopes_of
-from pyomo_dro.transforms.perturbation.writing import FirstStage, NoBound, Sheet, Writer
+from pyomo_dro.transforms.perturbation.writing import NoBound
 
 # From samples x points x columns to the losses there, samples x points.
 Probe: TypeAlias = Callable[[Floats], Floats]
@@ -73,8 +69,7 @@ class Adversary:
         """The worst moves where the part's counterpart is exact, and otherwise bad ones."""
         if part.doubt:
             return self.searched(part, part.whole)[0]
-        rows = [*part.rows, *(row for row in part.limits if Piece(Form(), [row]).recourse)]
-        piece = Piece(part.cost, rows).at(self.decision)
+        piece = part.simplified.at(self.decision)
         if not piece.recourse:
             return self._against_form(piece.cost, part.region)
         region, apart = listed_moves(part) if part.adaptive else (part.region.restricted([]), True)
@@ -83,7 +78,7 @@ class Adversary:
             corners = region.corners(MOST_VERTICES, part.trends) if part.adaptive else None
             if corners is not None or not part.adaptive:
                 return self._against_costs(piece, part.region, region, corners)
-        return self.searched(part, Piece(part.cost, rows))[0]
+        return self.searched(part, part.simplified)[0]
 
     def searched(self, part: Part, piece: Piece, convex: bool = False) -> tuple[Floats, bool]:
         """Bad moves, and whether they are proven the worst."""
@@ -197,35 +192,12 @@ class Adversary:
             losses = np.broadcast_to(piece.cost.value(moves), (count, self.size)).T
             return np.where(np.isnan(losses), -np.inf, losses)
         try:
-            problem, writer = self._alone(piece)
+            template, writer = sheet_of(piece).template(np.arange(self.size), piece.cost, 1)
         except NoBound:
             return np.full((self.size, count), np.inf)
         values = {k: points[:, :, region.position[move]] for move, k in writer.move_columns.items()}
-        optimizer = self.optimizer_for(at_points(problem, count, [values]))
-        return optimizer.evaluate(np.empty(0)).losses.reshape(self.size, count)
-
-    def _alone(self, piece: Piece, sheet: Sheet | None = None) -> tuple[Problem, Writer]:
-        """The piece as a problem with no first stage."""
-        sheet = sheet or Sheet(FirstStage([], []))
-        for row in piece.rows:
-            if Piece(Form(), [row]).recourse or row.form.moves:
-                sheet.add(row)
-        template, writer = sheet.template(np.arange(self.size), piece.cost, 1)
-        problem = replace(
-            self.problem,
-            decisions=[],
-            rows=[],
-            expectations=[],
-            copies=[],
-            links=[],
-            sense=1,
-            cost=0.0,
-            templates=[template],
-            labels=pd.RangeIndex(self.size),
-            probabilities=np.full(self.size, 1 / self.size),
-            written_out=False,
-        )
-        return problem, writer
+        problem = at_points(without_first_stage(self.problem, [template]), count, [values])
+        return self.optimizer_for(problem).evaluate(np.empty(0)).losses.reshape(self.size, count)
 
     def _against_costs(
         self, piece: Piece, region: Region, listed: Region, corners: Floats | None
@@ -235,43 +207,11 @@ class Adversary:
         for corner in [None] if corners is None else corners.swapaxes(0, 1):
             found = {} if corner is None else by_column(listed.columns, corner)
             rest = region.restricted(set(region.columns) - found.keys())
-            moves, losses = self._dual_optimum(piece.at(found), rest)
+            costs = CostMoves(piece.at(found), rest)
+            moves, losses = worst_alone(costs, self.size, self.problem, self.optimizer_for)
             found |= by_column(rest.columns, moves)
             best = np.where(
                 (losses > highest)[:, None], table_of([found[k] for k in region.columns]), best
             )
             highest = np.maximum(highest, losses)
         return best
-
-    def _dual_optimum(self, piece: Piece, region: Region) -> tuple[Floats, Floats]:
-        sheet = Sheet(FirstStage([], []))
-        symbols = [Symbol("move") for _ in region.columns]
-        moves = [Form.of(symbol) for symbol in symbols]
-        _confine(moves, region, Duals(sheet, FINE))
-        value, rows = dual_of(piece, Form.of(1.0))
-
-        def in_symbols(form: Form) -> Form:
-            base, slopes = slopes_of(form)
-            return total([base, *(moves[region.position[k]].times(s) for k, s in slopes.items())])
-
-        rows = [row._replace(form=in_symbols(row.form)) for row in rows]
-        problem, writer = self._alone(Piece(-in_symbols(value), rows), sheet)
-        optimizer = self.optimizer_for(problem)
-        optimum = optimizer.minimise(None, problem.probabilities, Effort(1e-9))
-        places = {symbol: k for k, symbol in enumerate(writer.recourse)}
-        found = optimizer.recourse(optimum)[0][:, [places[symbol] for symbol in symbols]]
-        return np.clip(found, region.lower, region.upper), -optimum.losses
-
-
-def _confine(moves: list[Form], region: Region, duals: Duals) -> None:
-    """Rows that keep these variables within the region."""
-    for move, lower, upper in zip(moves, region.lower.T, region.upper.T, strict=True):
-        duals.require(move - squeezed(upper))
-        duals.require(-move + squeezed(lower))
-    if isinstance(region, NormRegion):
-        units = [m.scaled(squeezed(s)) for m, s in zip(moves, region.inverse_scale.T, strict=True)]
-        length = duals.length(units) if region.norm == 2 else total(map(duals.magnitude, units))
-        duals.require(length - 1.0)
-    elif isinstance(region, FacetRegion):
-        for normal, limit in zip(region.normals.tolist(), region.limits, strict=True):
-            duals.sheet.add(Limit("a facet", total(map(Form.scaled, moves, normal)) - limit))

@@ -11,7 +11,7 @@ import pandas as pd
 
 from pyomo_dro.arrays import Floats
 from pyomo_dro.engine.optimizer import Optimizer
-from pyomo_dro.scenarios.problem import Problem
+from pyomo_dro.scenarios.problem import Problem, Template
 from pyomo_dro.sets.ball import Divergence, Extreme
 
 OptimizerFor: TypeAlias = Callable[[Problem], Optimizer]
@@ -35,6 +35,23 @@ def at_points(problem: Problem, count: int, values: Sequence[Mapping[int, Floats
         templates=templates,
         labels=pd.Index(problem.labels).repeat(count),
         probabilities=np.repeat(problem.probabilities / count, count),
+    )
+
+
+def without_first_stage(problem: Problem, templates: list[Template]) -> Problem:
+    """Only these equally likely scenarios, each to be minimised."""
+    size = sum(len(template.members) for template in templates)
+    return Problem(
+        problem.model,
+        problem.objective,
+        sense=1,
+        decisions=[],
+        cost=0.0,
+        rows=[],
+        templates=templates,
+        labels=pd.RangeIndex(size),
+        probabilities=np.full(size, 1 / size),
+        sample_size=size,
     )
 
 

@@ -15,6 +15,7 @@ from pyomo_dro.sets.ball import Divergence
 from pyomo_dro.solvers.perturbed_moves import Adversary
 from pyomo_dro.solvers.perturbed_points import OptimizerFor, WorstPoint, at_points, worst_weights
 from pyomo_dro.transforms.perturbation import Counterpart, Rewriter
+from pyomo_dro.transforms.perturbation.forms import Symbol
 from pyomo_dro.transforms.perturbation.rewriter import Gap
 
 _BOUND_ROUNDS = 6  # when the moves only serve a bound from the other side
@@ -31,11 +32,13 @@ class Search:
     points: list[Floats] = field(default_factory=list)
     worst: dict[int, Floats] = field(default_factory=dict)  # at the best decision, by part
 
+    def decision(self, x: Floats) -> dict[Symbol, float]:
+        """`x` may go on with the variables that the rewrite added."""
+        return dict(zip(self.rewriter.decisions, x.tolist(), strict=False))
+
     def adversary(self, template: int, x: Floats) -> Adversary:
-        rewriter = self.rewriter
-        decision = dict(zip(rewriter.decisions, x.tolist(), strict=False))
-        size = len(rewriter.layouts[template].members)
-        return Adversary(rewriter.problem, decision, size, self.optimizer_for, self.effort)
+        problem, size = self.rewriter.problem, len(self.rewriter.layouts[template].members)
+        return Adversary(problem, self.decision(x), size, self.optimizer_for, self.effort)
 
     def moves_in(self, state: int, x: Floats) -> Floats:
         """Samples x columns: where each sample goes within one of the set's regions."""

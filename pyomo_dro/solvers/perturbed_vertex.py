@@ -36,15 +36,21 @@ from pyomo_dro.transforms.perturbation.writing import FirstStage, Sheet
 _GAP = 1e-9
 
 
+def sheet_of(piece: Piece) -> Sheet:
+    """The rows of a piece whose decision is filled in, but for those that only it had to meet."""
+    sheet = Sheet(FirstStage([], []))
+    for row in piece.rows:
+        if Piece(Form(), [row]).recourse or row.form.moves:
+            sheet.add(row)
+    return sheet
+
+
 def dual_of(piece: Piece, weight: Form, most: float = math.inf) -> tuple[Form, list[Limit]]:
     """What to maximise, and within which rows, to get `weight` times the piece's least cost.
 
     Each price is at most `most`. Moves may be in the costs or in the right-hand sides.
     """
-    sheet = Sheet(FirstStage([], []))
-    for row in piece.rows:
-        if Piece(Form(), [row]).recourse or row.form.moves:
-            sheet.add(row)
+    sheet = sheet_of(piece)
     cost = sheet.lifted(piece.cost, "the objective")
     variables = Piece(cost, sheet.rows).recourse
     rows = [*sheet.rows, *bound_rows(variables)]

@@ -70,6 +70,14 @@ class Duals:
             sides = [*sides[2:], self._hypotenuse(*sides[:2])]
         return total(sides)
 
+    def norm(self, forms: Sequence[Form], order: float) -> Form:
+        """At least the 1-norm, the 2-norm or the largest magnitude."""
+        if order == 2:
+            return self.length(forms)
+        if order == 1:
+            return total(map(self.magnitude, forms))
+        return self.above(*forms, *(-form for form in forms))
+
     def _entry(self, form: Form) -> Form:
         """A sum that cancels at the cone's tip has too few digits left there for Ipopt."""
         if len(form.terms) == 1:

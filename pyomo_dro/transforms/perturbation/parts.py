@@ -118,6 +118,21 @@ class Part:
     def rest(self) -> Piece:
         return Piece(self.cost, self.rows)
 
+    @property
+    def simplified(self) -> Piece:
+        """The rest, with the limits on variables that are chosen before the move."""
+        binding = [row for row in self.limits if Piece(Form(), [row]).recourse]
+        return Piece(self.cost, [*self.rows, *binding])
+
+    @property
+    def is_concave(self) -> bool:
+        """Whether the loss is concave in the moves, since they reach it only as costs."""
+        return not self.adaptive and self.cost.is_affine_in_moves
+
+    @property
+    def has_moving_costs(self) -> bool:
+        return not all(symbol.shared for symbol in multiplied_symbols([self.cost]))
+
 
 @dataclass
 class Plan:
@@ -207,7 +222,7 @@ def _simplify(part: Part, pledges: Collection[Symbol], most_rows: int, convex: b
             part.adaptive += own
     part.cost = total(costs)
     # Where only costs move, the minimax theorem lets the recourse be chosen first.
-    swaps = not part.adaptive and part.cost.is_affine_in_moves
+    swaps = part.is_concave
     for group, own in concave:
         if swaps or convex:
             part.limits += group.rows

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -34,7 +34,7 @@ from pyomo_dro.transforms.perturbation.forms import (
 )
 from pyomo_dro.transforms.perturbation.least_squares import Squares, column_budget, squares_of
 from pyomo_dro.transforms.perturbation.norms import FINE, Duals
-from pyomo_dro.transforms.perturbation.parts import ANY_MOVE, Piece, Plan, copies_of, plan_for
+from pyomo_dro.transforms.perturbation.parts import ANY_MOVE, Part, Piece, Plan, copies_of, plan_for
 from pyomo_dro.transforms.perturbation.reading import (
     Batch,
     decision_symbols,
@@ -127,6 +127,8 @@ class Rewriter:
             still, reached = _separated(batch)
             states = [self._state(reached, r.of_samples(batch.members)) for r in regions]
             self.layouts.append(Layout(batch.members, still, states))
+        self.has_moving_costs = any(part.has_moving_costs for part in self.parts)
+        self.is_concave = all(part.is_concave for part in self.parts)
 
     def _state(self, batch: Batch, region: Region) -> State:
         """Each state gets its own recourse, and a variable for each term of an expectation."""
@@ -163,6 +165,10 @@ class Rewriter:
                 f"{type(self.perturbation).__name__} has no safe form for that. Use a set for each "
                 "sample, such as dro.Box, or leave that data out with params=[...]."
             )
+
+    @property
+    def parts(self) -> Iterator[Part]:
+        return (part for each in self.layouts for state in each.states for part in state.plan.parts)
 
     @property
     def has_optimistic_form(self) -> bool:
@@ -236,6 +242,9 @@ class Rewriter:
             reason = "the worst weights and the shared budget are bounded one at a time"
             writer.doubts.append(Doubt(reason, "the objective", frozenset()))
         if isinstance(ambiguity, Transport):
+            if self.has_moving_costs and not self.is_concave:
+                reason = "the loss is concave in some moves and convex in others"
+                writer.doubts.append(Doubt(reason, "the objective", frozenset()))
             # In these units the price is the moved sample's gain, if all samples weigh the same.
             top, own = heaviest.max(), heaviest[layout.members]
             charge = price.scaled(squeezed(top / np.where(own > 0, own, top)))

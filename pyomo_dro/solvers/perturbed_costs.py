@@ -1,0 +1,92 @@
+"""The worst moves of recourse costs. The loss is concave in them, so one LP finds them."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from pyomo_dro.arrays import Floats, Ints
+from pyomo_dro.engine.optimizer import Effort
+from pyomo_dro.scenarios.problem import Expectation, Problem, Row, Template
+from pyomo_dro.sets.perturbation_regions import FacetRegion, NormRegion, Region
+from pyomo_dro.solvers.perturbed_points import OptimizerFor, without_first_stage
+from pyomo_dro.solvers.perturbed_vertex import dual_of
+from pyomo_dro.transforms.perturbation.forms import Form, Symbol, squeezed, total
+from pyomo_dro.transforms.perturbation.norms import FINE, Duals
+from pyomo_dro.transforms.perturbation.parts import Piece
+from pyomo_dro.transforms.perturbation.worst import slopes_of
+from pyomo_dro.transforms.perturbation.writing import FirstStage, Sheet
+
+
+class CostMoves:
+    """The dual of a batch's recourse, with the moves of its costs as more variables."""
+
+    def __init__(self, piece: Piece, region: Region) -> None:
+        self.region, self.sheet = region, Sheet(FirstStage([], []))
+        self.duals = Duals(self.sheet, FINE)
+        self.symbols = [Symbol("move") for _ in region.columns]
+        self.moves = [Form.of(symbol) for symbol in self.symbols]
+        self.places: list[int] = []  # of the moves among the template's variables
+        self._confine()
+        value, rows = dual_of(piece, Form.of(1.0))
+        for row in rows:
+            self.sheet.add(row._replace(form=self._in_symbols(row.form)))
+        self.loss = self._in_symbols(value)
+
+    def _in_symbols(self, form: Form) -> Form:
+        base, slopes = slopes_of(form)
+        position = self.region.position
+        return total([base, *(self.moves[position[k]].times(s) for k, s in slopes.items())])
+
+    def _confine(self) -> None:
+        region, require = self.region, self.duals.require
+        for move, lower, upper in zip(self.moves, region.lower.T, region.upper.T, strict=True):
+            require(move - squeezed(upper))
+            require(-move + squeezed(lower))
+        if isinstance(region, NormRegion):
+            units = list(map(Form.scaled, self.moves, map(squeezed, region.inverse_scale.T)))
+            require(self.duals.norm(units, region.norm) - 1.0)
+        elif isinstance(region, FacetRegion):
+            for normal, limit in zip(region.normals.tolist(), region.limits, strict=True):
+                require(total(map(Form.scaled, self.moves, normal)) - limit)
+
+    def template(self, members: Ints, gain: Form, terms: list[Form]) -> Template:
+        template, writer = self.sheet.template(members, -gain, 1, terms)
+        places = {symbol: k for k, symbol in enumerate(writer.recourse)}
+        self.places = [places[symbol] for symbol in self.symbols]
+        return template
+
+    def moves_in(self, recourse: Floats) -> Floats:
+        return np.clip(recourse[:, self.places], self.region.lower, self.region.upper)
+
+
+def worst_alone(
+    costs: CostMoves, size: int, problem: Problem, optimizer_for: OptimizerFor
+) -> tuple[Floats, Floats]:
+    """Each sample's worst move, and its loss there."""
+    problem = without_first_stage(problem, [costs.template(np.arange(size), costs.loss, [])])
+    optimizer = optimizer_for(problem)
+    optimum = optimizer.minimise(None, problem.probabilities, Effort(1e-9))
+    return costs.moves_in(optimizer.recourse(optimum)[0]), -optimum.losses
+
+
+def worst_together(
+    batches: list[tuple[Ints, CostMoves]],
+    budget: float,
+    norm: float,
+    problem: Problem,
+    optimizer_for: OptimizerFor,
+) -> list[Floats]:
+    """Each batch's worst moves, when all their lengths sum to at most `budget`."""
+    templates = []
+    for members, costs in batches:
+        gain = costs.loss.scaled(squeezed(problem.probabilities[members] * problem.size))
+        length = costs.duals.norm(costs.moves, norm).scaled(problem.size / budget)
+        templates.append(costs.template(members, gain, [length]))
+    spent = Expectation(Row("the budget", None), 0.0, -math.inf, 1.0)
+    problem = replace(without_first_stage(problem, templates), expectations=[spent])
+    optimizer = optimizer_for(problem)
+    found = optimizer.recourse(optimizer.minimise(None, problem.probabilities, Effort(1e-9)))
+    return [costs.moves_in(values) for (_, costs), values in zip(batches, found, strict=True)]
