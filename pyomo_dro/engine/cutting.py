@@ -141,7 +141,8 @@ class CuttingPlanes:
                 search.report()
             if search.is_closed:
                 # At a kink the master's optimum is exact, where the best point is only close.
-                if vertex is not None and not coincide(vertex, x):
+                is_rough = self.question.start is not None and self.effort.tol > 1e-5
+                if vertex is not None and not (is_rough or coincide(vertex, x)):
                     self._visit(search, vertex, search.rounding)
                 return
             if search.bound >= cutoff:

@@ -95,8 +95,10 @@ class Steps:
             self._drop *= 3
         elif gain <= 0:
             self._drop *= 0.9
-        if min(self._drop, gap) == math.inf:
-            self._drop = 0.1 * float(np.abs(gradient) @ (1 + np.abs(best.x)))
+        is_warm = search.question.start is not None  # the optimum is then close by
+        if self._drop == math.inf and (is_warm or gap == math.inf):
+            reach = min(float(np.abs(gradient) @ (1 + np.abs(best.x))), gap)
+            self._drop = (0.01 if is_warm else 0.1) * reach
         self._drop = min(max(self._drop, 0.3 * search.allowance), 0.5 * gap)
         is_settled, self._last_vertex = coincide(vertex, self._last_vertex), vertex
         if vertex is not None and is_settled:
