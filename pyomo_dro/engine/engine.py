@@ -124,7 +124,7 @@ class Engine:
         search = Search(Question(divergence, probabilities, among, effort, start))
         search.method = self._choose(divergence)
         try:
-            self._run(search)
+            self._run_or_refute(search)
         except OutOfTime:
             search.stopped = "time_limit"
         except KeyboardInterrupt:
@@ -141,6 +141,17 @@ class Engine:
                 "bounds or constraints, or check the objective's sense."
             ) from None
         return self._optimum(search)
+
+    def _run_or_refute(self, search: Search) -> None:
+        """A model is only unbounded if it is feasible, which an endless ray does not show."""
+        try:
+            self._run(search)
+        except (Unbounded, UnboundedRecourse):
+            anything = Engine(self.program.without_loss(), self.make_losses)
+            feasibility = Search(replace(search.question, start=None))
+            feasibility.method = anything._choose(search.question.divergence)
+            anything._run(feasibility)
+            raise
 
     def _run(self, search: Search) -> None:
         if search.method != EXTENSIVE_FORM:
@@ -194,16 +205,23 @@ class Engine:
             ExtensiveForm(program).run(search, None)
         except (Infeasible, Unbounded):
             return None
-        return search.best and search.best.x
+        return None if search.best is None else search.best.x
 
     def _shares_recourse(self, search: Search) -> bool:
         """Cutting planes give the loss and each term a best recourse of its own, which is only a
-        relaxation. The answer stands if one recourse is best for them all, and their sum finds it."""
+        relaxation. The answer stands if one recourse is best for all, and their sum finds it."""
         best, among = search.best, search.question.among
         assert best is not None and best.terms is not None
         apart = np.vstack([best.losses, best.terms])[:, among]
-        together = self._activities(best.x, self._recourse(best.x, 0.0, 1.0))[:, among]
-        return bool(np.allclose(together, apart, rtol=1e-10, atol=1e-8))
+        together = self._activities(best.x, self._recourse(best.x, 0.0, 1.0))
+        if not np.allclose(together[:, among], apart, rtol=1e-10, atol=1e-8):
+            return False
+        # The two sides of one expectation each had a recourse of their own.
+        terms, weigh = np.where(among, together[1:], 0.0), search.question.weigh
+        return all(
+            side.is_met_by(weigh(side.sign * terms[side.expectation]).value - 1e-8)
+            for side in self.sides
+        )
 
     def _has_ray(self, question: Question) -> bool:
         if not self.program.is_linear:

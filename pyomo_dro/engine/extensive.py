@@ -20,6 +20,7 @@ from pyomo_dro.engine.search import (
     Unbounded,
     sides_of,
 )
+from pyomo_dro.engine.weight_cuts import WeightCuts
 from pyomo_dro.errors import LimitError
 
 MOST_NONZEROS = 30_000_000
@@ -79,7 +80,7 @@ class ExtensiveForm:
             np.zeros(len(self.integer)), self.bounds, entries.merged(), self.limits
         )
         self.among = np.ones(program.size, bool)
-        self.cuts: list[tuple[int, Floats]] = []  # (the side, or -1 for the objective; weights)
+        self.cuts: list[WeightCuts] = []  # for each side, and then for the objective
         self._directions: ExtensiveForm | None = None
         self._is_cold = True
 
@@ -97,8 +98,14 @@ class ExtensiveForm:
             np.append(self.outputs[0], self.t),
             np.append(question.probabilities * is_average, not is_average),
         )
-        for side in range(0 if is_average else -1, len(self.sides)):
-            self._add_cut(side, question.probabilities)
+        self.cuts = [
+            WeightCuts(self.lp, question, self.outputs[1 + k], sign, limit)
+            for k, sign, limit in self.sides
+        ]
+        if not is_average:
+            self.cuts.append(WeightCuts(self.lp, question, self.outputs[0], t=self.t))
+        for cuts in self.cuts:
+            cuts.add(question.probabilities)
         if not self.integer.any():
             self._rounds(search)
         else:
@@ -106,9 +113,7 @@ class ExtensiveForm:
         self.improve_recourse(search, best_losses)
 
     def _reset(self, among: Bools) -> None:
-        if self.cuts:
-            self.lp.delete_rows(len(self.limits.lower) + np.arange(len(self.cuts)))
-            self.cuts = []
+        self.lp.truncate(len(self.limits.lower), len(self.integer))
         if not np.array_equal(among, self.among):
             lower, upper = self.limits.where(self.scenario_rows)
             kept = among[self.owner]
@@ -118,17 +123,6 @@ class ExtensiveForm:
             self.among = among.copy()
         if self.integer.any():
             self._fix(None)
-
-    def _add_cut(self, number: int, weights: Floats) -> None:
-        used = np.flatnonzero(weights)
-        if number < 0:
-            columns = np.append(self.outputs[0, used], self.t)
-            self.lp.add_row(columns, np.append(weights[used], -1.0), 0.0)
-        else:
-            side = self.sides[number]
-            columns = self.outputs[1 + side.expectation, used]
-            self.lp.add_row(columns, side.sign * weights[used], side.limit)
-        self.cuts.append((number, weights))
 
     def _solve(self, question: Question) -> Outcome:
         lp = self.lp
@@ -153,8 +147,9 @@ class ExtensiveForm:
                 if question.divergence is None or rays > 2 or self.has_ray(question):
                     raise Unbounded
                 assert self._directions is not None
-                for cut in self._directions.cuts:
-                    self._add_cut(*cut)
+                for mine, theirs in zip(self.cuts, self._directions.cuts, strict=True):
+                    for weights in theirs.weightings:
+                        mine.add(weights)
                 continue
             if outcome is not Outcome.OPTIMAL:
                 raise OutOfTime
@@ -167,8 +162,8 @@ class ExtensiveForm:
             search.report()
             if search.is_closed or search.bound >= cutoff or not cuts:
                 return
-            for cut in cuts:
-                self._add_cut(*cut)
+            for number, weights in cuts:
+                self.cuts[number].add(weights)
             is_idle = search.best is not None and search.value - search.bound >= before
             most, idle = most - 1, idle + 1 if is_idle else 0
 
@@ -198,6 +193,7 @@ class ExtensiveForm:
         return cuts
 
     def _candidate(self, question: Question, point: Floats) -> Candidate:
+        point = point[: len(self.integer)]
         point = np.clip(np.where(self.integer, np.round(point) + 0.0, point), *self.bounds)
         outputs = point[self.outputs]
         return Candidate(
@@ -239,7 +235,7 @@ class ExtensiveForm:
                     self._offer(search, lp.point())
                 raise KeyboardInterrupt if outcome is Outcome.INTERRUPTED else OutOfTime
             point = lp.point()
-            pick = np.round(point[self.integer]).astype(int).tobytes()
+            pick = np.round(point[np.flatnonzero(self.integer)]).astype(int).tobytes()
             if pick in tried:
                 return
             tried.add(pick)
@@ -286,6 +282,9 @@ class ExtensiveForm:
         lp.set_integer(np.zeros_like(self.integer))
         lp.set_bounds(everything, lower, upper)
         lp.set_cost(np.append(self.outputs[0], self.t), np.append(question.among, 0.0))
-        if lp.solve() is Outcome.OPTIMAL:
+        outcome = lp.solve()
+        if outcome is Outcome.OPTIMAL:
             search.offer(self._candidate(question, lp.point()), math.inf)
         lp.set_bounds(everything, *self.bounds)
+        if outcome is Outcome.UNBOUNDED:
+            raise Unbounded

@@ -126,16 +126,25 @@ class LinearProgram:
     def add_row(self, columns: Ints, coefs: Floats, upper: float) -> None:
         self._check(self.highs.addRow(-math.inf, upper, len(columns), columns, coefs))
 
-    def add_rows(self, slopes: Floats, heights: Ints, upper: Floats) -> None:
-        """Rows slopes[k] @ (the first columns) - column heights[k] <= upper[k]."""
-        coefs = np.column_stack([slopes, np.full(len(upper), -1.0)])
-        row, col = np.nonzero(np.abs(coefs) > 1e-12)
-        starts = np.searchsorted(row, np.arange(len(upper)))
-        columns = np.where(col == slopes.shape[1], heights[row], col)
-        lower = np.full(len(upper), -math.inf)
-        self._check(
-            self.highs.addRows(len(upper), lower, upper, len(row), starts, columns, coefs[row, col])
-        )
+    def add_rows(self, matrix: Entries, upper: Floats) -> None:
+        """`matrix` is sorted by row."""
+        row, col, _, weight = matrix
+        starts, lower = np.searchsorted(row, np.arange(len(upper))), np.full(len(upper), -math.inf)
+        self._check(self.highs.addRows(len(upper), lower, upper, len(row), starts, col, weight))
+
+    def add_columns(self, bounds: Box) -> Ints:
+        first, count = len(self.cost), len(bounds.lower)
+        self._check(self.highs.addVars(count, *bounds))
+        self.cost = np.append(self.cost, np.zeros(count))
+        return first + np.arange(count)
+
+    def truncate(self, rows: int, columns: int) -> None:
+        """Delete all that was added after this many."""
+        if rows < self.row_count:
+            self.delete_rows(np.arange(rows, self.row_count))
+        if extra := len(self.cost) - columns:
+            self._check(self.highs.deleteCols(extra, columns + np.arange(extra)))
+            self.cost = self.cost[:columns]
 
     def basic_rows(self) -> Bools:
         basic, variables = np.zeros(self.row_count, bool), self.highs.getBasicVariables()[1]

@@ -202,6 +202,14 @@ class Program:
         batches = [replace(b, members=numbers[b.members]) for b in batches if b.size]
         return replace(self, batches=batches, labels=range(kept.sum()), ties=Rows.none())
 
+    def without_loss(self) -> Program:
+        """The problem of finding any feasible decision."""
+        batches = [
+            replace(b, entries=b.entries.where(b.entries.row != b.row_count), smooth=None)
+            for b in self.batches
+        ]
+        return replace(self, batches=batches, smooth=None)
+
     def recession(self) -> Program:
         """The problem of finding a direction along which the loss falls for ever."""
         one = self.dimension

@@ -14,7 +14,7 @@ from pyomo_dro.arrays import Floats, Ints
 from pyomo_dro.engine.component import OutOfTime
 from pyomo_dro.engine.highs import LinearProgram, Outcome
 from pyomo_dro.engine.losses import Losses
-from pyomo_dro.engine.program import Box, Program
+from pyomo_dro.engine.program import Box, Entries, Program
 from pyomo_dro.engine.search import Candidate, Search
 
 _WEIGHTS, _FEASIBILITY = -1, -2  # kinds of row; from 0 up, a scenario's cut
@@ -103,7 +103,11 @@ class ScenarioCuts:
             wanted &= (losses > estimate + 0.1 * search.allowance) | (search.best is None)
         scenarios = np.flatnonzero(wanted)
         slopes = self.losses.jacobian(x).T[scenarios]
-        self.lp.add_rows(slopes, self.thetas[scenarios], slopes @ x - losses[scenarios])
+        coefs = np.column_stack([slopes, np.full(len(scenarios), -1.0)])
+        row, col = np.nonzero(np.abs(coefs) > 1e-12)
+        columns = np.where(col == len(x), self.thetas[scenarios][row], col)
+        cuts = Entries.fixed(row, columns, coefs[row, col])
+        self.lp.add_rows(cuts, slopes @ x - losses[scenarios])
         self._note(scenarios)
         if not is_feasible:
             for cut in self.losses.cuts(x, question.among, seconds):

@@ -200,6 +200,12 @@ class Divergence:
         with np.errstate(all="ignore"):
             return float(probabilities @ self.f(np.maximum(weights / probabilities, 1e-300)))
 
+    def shares(self, weights: Floats, probabilities: Floats) -> Floats:
+        """The part of the radius that each scenario's weight uses up."""
+        with np.errstate(all="ignore"):
+            ratios = np.maximum(weights / probabilities, 1e-300)
+            return probabilities * self.f(ratios) / self._sized_radius
+
     def worst(self, losses: Floats, probabilities: Floats) -> Extreme:
         """The highest expected loss over the sized ball. The arguments are not checked."""
         if not probabilities.min() > 0:

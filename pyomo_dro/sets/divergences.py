@@ -192,6 +192,9 @@ class CVaR(Divergence):
     def distance(self, weights: Floats, probabilities: Floats) -> float:
         return 0.0 if np.all(weights * self.tail <= probabilities * (1 + 1e-12)) else math.inf
 
+    def shares(self, weights: Floats, probabilities: Floats) -> Floats:
+        return np.zeros(len(weights))
+
     def _covers_simplex(self, least: float) -> bool:
         return self.tail <= least
 

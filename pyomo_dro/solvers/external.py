@@ -26,6 +26,7 @@ class ExternalOptimizer:
     def __init__(self, problem: Problem, solver: Any = None) -> None:
         """`solver` is a name or an object. By default: HiGHS if the model is linear, else Ipopt."""
         self.problem = problem
+        self._point: Floats | None = None  # of the latest optimum
         given = None if solver is None else _installed(Driver(solver))
         self.copy = copy = Copy(problem)
         integer = has_integers(problem)
@@ -112,6 +113,9 @@ class ExternalOptimizer:
         )
 
     def recourse(self, optimum: Optimum) -> list[Floats]:
+        if self._point is None or not np.array_equal(self._point[: len(optimum.x)], optimum.x):
+            self.evaluate(optimum.x)
+            self._point = self.copy.point()
         shapes = [(len(t.members), len(t.variables)) for t in self.problem.templates]
         ends = np.cumsum([len(self.problem.decisions), *map(math.prod, shapes)])
         parts = np.split(self._point, ends)[1:-1]

@@ -66,7 +66,7 @@ class Copy:
             ]
         )
         self.all_rows = [*shared, *(row for rows in written.scenario_rows for row in rows)]
-        self.inequalities = len(self.all_rows) + 2 * len(self.variables)
+        self.inequalities = 1 + len(self.all_rows) + 2 * len(self.variables)
         self.slope = self._typical_slope()
         self.size = self.slope  # of the objective, as far as it is known
         self.largest_objective = math.inf  # that the solver copes with

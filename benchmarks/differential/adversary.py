@@ -1,0 +1,168 @@
+"""The oracle's worst cases: weights by root finding, and vertices by brute force."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from scipy.optimize import brentq, linprog
+from scipy.special import xlogy
+
+from benchmarks.differential.cases import SUPPORT, Array, Ball, Case
+
+GAMMA, ALPHA, INNER_SHARE = 1.5, 0.4, 0.7  # of Budgeted, Shrunk and Nested
+_CURVATURES = {"KL": 1.0, "EmpiricalLikelihood": 1.0, "Hellinger": 0.5}
+_SIDES = 16  # of the polygons inside and outside a disc
+
+
+def distance(ball: Ball, p: Array, q: Array) -> float:
+    k, t = ball.k, p / q
+    assert k is not None
+    if k in (0, 1):
+        f = xlogy(t, t) - t + 1 if k else t - 1 - np.log(t)
+    else:
+        f = (t**k - k * t + k - 1) / (k * (k - 1))
+    return _CURVATURES.get(ball.name, 2.0) * float(q @ f)
+
+
+def worst_weights(ball: Ball | None, losses: Array, q: Array) -> Array:
+    possible = q > 0
+    if ball is None or np.ptp(losses[possible]) == 0:
+        return q
+    weights = np.zeros(len(q))
+    weights[possible] = (_greedy if ball.k is None else _tilted)(
+        ball, losses[possible], q[possible]
+    )
+    return weights
+
+
+def _greedy(ball: Ball, losses: Array, q: Array) -> Array:
+    order, weights = np.argsort(-losses), np.zeros(len(q))
+    kept = ball.size if ball.name == "CVaR" else max(1 - ball.size, 0)
+    weights[order] = np.clip(kept - (np.cumsum(q[order]) - q[order]), 0, q[order])
+    if ball.name == "CVaR":
+        return weights / kept
+    weights[order[0]] += 1 - kept
+    return weights
+
+
+def _tilted(ball: Ball, losses: Array, q: Array) -> Array:
+    k, z = ball.k, (losses - losses.max()) / np.ptp(losses)
+    assert k is not None
+
+    def tilt(log_theta: float) -> Array:
+        s = np.exp(log_theta) * z
+        p = q * (np.exp(s) if k == 1 else np.maximum(1 + (k - 1) * s, 0) ** (1 / (k - 1)))
+        return p / p.sum()
+
+    def excess(log_theta: float) -> float:
+        return distance(ball, tilt(log_theta), q) - ball.size
+
+    if excess(150) <= 0:
+        return tilt(150)
+    # Beside a rare scenario the distance all but jumps, so end on the chord across the root.
+    root = brentq(excess, -30, 150, xtol=1e-11, maxiter=300)
+    inside, outside = root - 1e-10, root + 1e-10
+    below, above = excess(inside), excess(outside)
+    share = below / (below - above) if below < 0 < above else 0.0
+    return (1 - share) * tilt(inside) + share * tilt(outside)
+
+
+class Points(NamedTuple):
+    """Where the samples may be, and the worst weights for given losses at those points."""
+
+    samples: Array
+    group: Array  # points of one group are one scenario in one state
+    weigh: Callable[[Array], Array]
+
+
+def polytope(width: int) -> tuple[Array, Array]:
+    """A simplex around 0."""
+    return np.vstack([-np.eye(width), np.ones(width)]), np.append(np.full(width, 0.5), 1.0)
+
+
+def _facets(name: str, width: int, outer: bool) -> list[tuple[float, Array, Array]]:
+    """Each state's probability, and its set at size 1 as normals @ move <= limits."""
+    axes = np.vstack([np.eye(width), -np.eye(width)])
+    signs = np.array(list(itertools.product([-1.0, 1.0], repeat=width)))
+    box, diamond = np.ones(len(axes)), np.ones(len(signs))
+    if name == "Ball2" and width == 2:
+        angles = 2 * np.pi * np.arange(_SIDES) / _SIDES
+        reach = np.full(_SIDES, 1.0 if outer else np.cos(np.pi / _SIDES))
+        return [(1.0, np.column_stack([np.cos(angles), np.sin(angles)]), reach)]
+    return {
+        "Ball1": [(1.0, signs, diamond)],
+        "Budgeted": [(1.0, np.vstack([axes, signs]), np.append(box, GAMMA * diamond))],
+        "Polytope": [(1.0, *polytope(width))],
+        "Shrunk": [(1.0, axes, ALPHA * box)],
+        "Nested": [(INNER_SHARE, signs, diamond / 2), (1 - INNER_SHARE, axes, box)],
+    }.get(name, [(1.0, axes, box)])
+
+
+def _vertices(normals: Array, limits: Array) -> Array:
+    subsets = np.array(list(itertools.combinations(range(len(limits)), normals.shape[1])))
+    subsets = subsets[abs(np.linalg.det(normals[subsets])) > 1e-9]
+    points = np.linalg.solve(normals[subsets], limits[subsets][..., None])[..., 0]
+    return np.unique(points[(points @ normals.T <= limits + 1e-11).all(axis=1)].round(12), axis=0)
+
+
+def points_of(case: Case, outer: bool = False) -> Points:
+    """With `outer`, a disc is replaced by the polygon around it, not the one inside it."""
+    q, moves = case.probabilities, case.moves
+    if moves is None:
+        return Points(case.samples, np.arange(case.size), lambda v: worst_weights(case.ball, v, q))
+    if moves.name == "TotalBudget":
+        return _total_budget(case, moves.size)
+    if moves.name == "Wasserstein":
+        return _wasserstein(case, moves.size)
+    width = case.samples.shape[1]
+    states, found = _facets(moves.name, width, outer), []
+    for sample, (_, normals, limits) in itertools.product(case.samples, states):
+        room = SUPPORT if moves.has_support else 99.0
+        normals = np.vstack([normals, np.eye(width), -np.eye(width)])
+        limits = np.concatenate([moves.size * limits, room - sample, room + sample])
+        found.append(sample + _vertices(normals, limits))
+    group = np.repeat(np.arange(len(found)), [len(each) for each in found])
+    members = [np.flatnonzero(group == g) for g in range(len(found))]
+    shares = np.array([state[0] for state in states])
+
+    def weigh(losses: Array) -> Array:
+        worst = np.reshape([each[losses[each].argmax()] for each in members], (case.size, -1))
+        weights = np.zeros(len(losses))
+        weights[worst] = np.outer(worst_weights(case.ball, losses[worst] @ shares, q), shares)
+        return weights
+
+    return Points(np.vstack(found), group, weigh)
+
+
+def _total_budget(case: Case, total: float) -> Points:
+    """A convex loss is worst when one number of one sample takes the whole budget."""
+    q, axes = case.probabilities, np.eye(case.samples.shape[1])
+    steps = total * np.vstack([0 * axes[0], axes, -axes])
+
+    def weigh(losses: Array) -> Array:
+        table = losses.reshape(case.size, -1)
+        scenario, step = np.divmod((q[:, None] * (table - table[:, :1])).argmax(), len(steps))
+        weights = np.zeros(table.shape)
+        weights[:, 0] = q
+        weights[scenario] = q[scenario] * np.eye(len(steps))[step]
+        return weights.ravel()
+
+    samples = np.vstack(case.samples[:, None] + steps)
+    return Points(samples, np.repeat(np.arange(case.size), len(steps)), weigh)
+
+
+def _wasserstein(case: Case, radius: float) -> Points:
+    """In the 1-norm, mass moves to points whose numbers each stay put or reach the support."""
+    grids = [itertools.product(*((-SUPPORT, v, SUPPORT) for v in row)) for row in case.samples]
+    samples = np.array([point for grid in grids for point in grid])
+    group = np.repeat(np.arange(case.size), len(samples) // case.size)
+    q, lengths = case.probabilities[group], abs(samples - case.samples[group]).sum(axis=1)
+    owns = group == np.arange(case.size)[:, None]
+
+    def weigh(losses: Array) -> Array:
+        return q * linprog(-q * losses, [q * lengths], [radius], owns, np.ones(case.size)).x
+
+    return Points(samples, group, weigh)
