@@ -14,7 +14,8 @@ from scipy.optimize import LinearConstraint, milp
 
 import pyomo_dro as dro
 
-STRUCTURES = ["sides", "separate", "first", "costs", "apart", "both", "matrix", "integer"]
+CONVEX = ["sides", "separate", "first"]  # in the data, so that the worst move is a vertex
+STRUCTURES = [*CONVEX, "costs", "apart", "both", "matrix", "integer"]
 SETS = ["box", "ball1", "ball2", "budget", "polytope"]
 PENALTY, TOP = 9.0, 4.0
 
@@ -99,28 +100,54 @@ class Case:
         )
         return self.c @ x + (costs * found.x.reshape(costs.shape)).sum(axis=1)
 
-    def optimum(self, points):
-        """The least mean of each sample's worst loss among its own points."""
+    def optimum(self, points, shares=(1.0,), tail=1.0):
+        """The least CVaR of each sample's worst loss among its own points; None if infeasible.
+
+        With several `shares`, `points` lists the samples once for each, and their losses are mixed.
+        """
         owner = np.concatenate([np.full(len(own), i) for i, own in enumerate(points)])
-        flat, n = np.concatenate(points), len(points)
+        flat, n = np.concatenate(points), len(self.data)
         sides = np.concatenate([self.h + self.H @ d for d in flat])
         first = np.vstack([self.T + self.S @ d for d in flat])
         recourse = sparse.block_diag([self.W + self.V @ d for d in flat])
         costs = sparse.block_diag([[self.q + self.Q @ d] for d in flat])
-        matrix = sparse.bmat([[first, None, recourse], [None, -np.eye(n)[owner], costs]])
-        floors = np.where(np.tile(self.equal, len(flat)), sides, -np.inf)
-        rows = LinearConstraint(
-            matrix, np.r_[floors, np.full(len(flat), -np.inf)], np.r_[sides, np.zeros(len(flat))]
+        # The columns: x, the worst losses, the recourse, and CVaR's threshold and excesses.
+        matrix = sparse.bmat(
+            [
+                [first, None, recourse, None],
+                [None, sparse.coo_array(-np.eye(len(points))[owner]), costs, None],
+                [None, np.kron([shares], np.eye(n)), None, -np.c_[np.ones(n), np.eye(n)]],
+            ]
         )
-        width, rest = len(self.c), np.zeros(recourse.shape[1])
-        lower = np.r_[np.full(width, self.x_lower), np.full(n, -np.inf), rest]
-        upper = np.r_[np.full(width, TOP), np.full(n, np.inf), np.tile(self.upper, len(flat))]
-        integer = np.r_[np.zeros(width + n), np.tile(self.integer, len(flat))]
-        cost = np.r_[self.c, self.probabilities, rest]
+        floors = np.where(np.tile(self.equal, len(flat)), sides, -np.inf)
+        zeros = np.zeros(len(flat) + n)
+        rows = LinearConstraint(matrix, np.r_[floors, zeros - np.inf], np.r_[sides, zeros])
+        x, worst, y = np.zeros(len(self.c)), np.zeros(len(points)), np.zeros(recourse.shape[1])
+        lower = np.r_[x + self.x_lower, worst - np.inf, y, -np.inf, np.zeros(n)]
+        upper = np.r_[x + TOP, worst + np.inf, np.tile(self.upper, len(flat)), [np.inf] * (n + 1)]
+        integer = np.r_[x, worst, np.tile(self.integer, len(flat)), np.zeros(n + 1)]
+        cost = np.r_[self.c, worst, y, 1, self.probabilities / tail]
         options = {"mip_rel_gap": 1e-9}
         return milp(
             cost, constraints=rows, bounds=(lower, upper), integrality=integer, options=options
         ).fun
+
+    def optimum_over_costs(self, points):
+        """Where only costs move, by the minimax theorem: one recourse against all the points."""
+        n, width = len(points), len(self.c)
+        recourse = sparse.block_diag([self.W] * n)
+        costs = sparse.block_diag([self.q + own @ self.Q.T for own in points])
+        worst = sparse.block_diag([-np.ones((len(own), 1)) for own in points])
+        matrix = sparse.bmat([[np.tile(self.T, (n, 1)), None, recourse], [None, worst, costs]])
+        floors = np.tile(np.where(self.equal, self.h, -np.inf), n)
+        zeros = np.zeros(costs.shape[0])
+        rows = (matrix, np.r_[floors, zeros - np.inf], np.r_[np.tile(self.h, n), zeros])
+        bounds = (
+            np.r_[[self.x_lower] * width, [-np.inf] * n, np.zeros(recourse.shape[1])],
+            np.r_[[TOP] * width, [np.inf] * n, np.tile(self.upper, n)],
+        )
+        cost = np.r_[self.c, self.probabilities, np.zeros(recourse.shape[1])]
+        return milp(cost, constraints=rows, bounds=bounds).fun
 
 
 def random_case(rng, structure, dim=None):
@@ -166,17 +193,17 @@ def random_case(rng, structure, dim=None):
     )
 
 
-def random_set(rng, kind, case):
+def random_set(rng, kind, case, factor=1):
     """The set; and for each sample, facets (A, b) of its moves and a Euclidean ball's radii."""
     n, dim = case.data.shape
     shape = [(), (1, dim), (n, dim)][rng.integers(3)]
-    eps = rng.uniform(0.2, 1.2, size=shape).round(2)
+    eps = factor * rng.uniform(0.2, 1.2, size=shape).round(2)
     top = 2.2 if rng.random() < 0.3 else None
     given = {"support": {"d": (None, top)}} if top else {}
     gamma = rng.choice([0.5, 1.0, 1.5, 2.0]).item()
     axes = np.vstack([np.eye(dim), -np.eye(dim)])
     cuts = np.vstack([axes, rng.normal(size=(2, dim)).round(2) + 0.001])
-    depths = rng.uniform(0.2, 1, size=len(cuts)).round(2)
+    depths = factor * rng.uniform(0.2, 1, size=len(cuts)).round(2)
     chosen = {
         "box": lambda: dro.Box(eps, **given),
         "ball1": lambda: dro.Ball(eps, norm=1, **given),
@@ -225,14 +252,15 @@ def solved_counterpart(model, perturbation, solver="highs", divergence=None):
     return model, pyo.value(objective)
 
 
-def check(seed, structure=None, kind=None, transform=True):
+def check(seed, structure=None, kind=None, written_out=None, sense=None):
     """Returns whether the counterpart was exact."""
     rng = np.random.default_rng(seed)
     structure = structure or STRUCTURES[seed % len(STRUCTURES)]
     kind = kind or SETS[seed % len(SETS)]
     case = random_case(rng, structure)
+    case.sense = sense or case.sense
     perturbation, shapes = random_set(rng, kind, case)
-    model = case.model(written_out=rng.random() < 0.3)
+    model = case.model(rng.random() < 0.3 if written_out is None else written_out)
     solution = dro.solve(model, perturbation=perturbation, tol=1e-8)
     value, bound, q = case.sense * solution.value, case.sense * solution.bound, case.probabilities
     x, tol = np.array(list(solution.decision.values())), 1e-6 * max(1, abs(value))
@@ -248,24 +276,60 @@ def check(seed, structure=None, kind=None, transform=True):
     assert seen <= value + tol, ("unsafe", seen, value)
     assert abs(case.sense * solution.nominal - q @ case.losses(x, case.data)) <= tol
     assert bound <= value + tol
-    if structure in ("sides", "separate", "first", "costs") or (structure, kind) == (
-        "apart",
-        "box",
-    ):
+    if structure in (*CONVEX, "costs") or (structure, kind) == ("apart", "box"):
         assert solution.exact
     if solution.exact:
         assert solution.status == "optimal"
         assert abs(q @ case.losses(x, worst) - value) <= tol, ("not attained", value)
-        if structure in ("sides", "separate", "first") and kind != "ball2":
-            assert abs(case.optimum(points) - value) <= tol, "not optimal"
+        if structure in (*CONVEX, "costs") and kind != "ball2":
+            optimum = case.optimum_over_costs if structure == "costs" else case.optimum
+            assert abs(optimum(points) - value) <= tol, "not optimal"
     else:
         assert bound <= seen + 0.05 * (value - seen) + 1e-2, ("bound", bound, seen, value)
-    if transform and not (kind == "ball2" and structure == "integer"):
+    if not (kind == "ball2" and structure == "integer"):
         solver = "dro.ipopt" if kind == "ball2" else "highs"
         written, found = solved_counterpart(model, perturbation, solver)
         assert written.dro.exact == solution.exact
-        assert abs(case.sense * found - value) <= (10 * tol if solution.exact else 1e3 * tol)
+        assert abs(case.sense * found - value) <= (tol if solution.exact else 1e3 * tol)
+        x = np.array([variable.value or 0.0 for variable in written.x.values()])
+        assert q @ [case.losses(x, own).max() for own in points] <= case.sense * found + tol
     return solution.exact
+
+
+def check_combined(seed, dim=None):
+    """Nested sets and a ball of weights, with a sample of no weight, and slack that can run out."""
+    rng = np.random.default_rng(seed)
+    case = random_case(rng, CONVEX[seed % 3], dim)
+    n = len(case.data)
+    if rng.random() < 0.4:
+        case.upper = np.minimum(case.upper, rng.uniform(1, 3, len(case.upper)).round(1))
+    if n > 1 and rng.random() < 0.2:
+        case.probabilities = np.r_[0, rng.dirichlet(np.ones(n - 1))]
+    kind = ["box", "ball1", "budget", "polytope"][seed % 4]
+    factors, shares = ([0.4, 1], [0.7, 0.3]) if rng.random() < 0.4 else ([1], [1.0])
+    sets, points = [], []
+    for factor in factors:
+        chosen, shapes = random_set(np.random.default_rng(seed), kind, case, factor)
+        sets.append(chosen)
+        points += [d + vertices(A, b) for d, (A, b, _) in zip(case.data, shapes, strict=True)]
+    perturbation = dro.Nested(sets, np.cumsum(shares)) if sets[1:] else sets[0]
+    tail = rng.choice([1.0, 0.6, 0.3]).item()
+    divergence = dro.CVaR(tail) if tail < 1 else None
+    model, expected = case.model(rng.random() < 0.4), case.optimum(points, shares, tail)
+    try:
+        solution = dro.solve(model, divergence, perturbation, tol=1e-8)
+    except dro.InfeasibleError:
+        assert expected is None
+        return False
+    assert expected is not None and solution.exact and solution.status == "optimal"
+    x, tol = np.array(list(solution.decision.values())), 1e-6 * max(1, abs(expected))
+    assert abs(case.sense * solution.value - expected) <= tol
+    losses = shares @ case.losses(x, solution.worst_samples.to_numpy()).reshape(-1, n)
+    assert np.abs(case.sense * solution.outcomes - losses).max() <= 10 * tol
+    assert abs(solution.weights @ losses - expected) <= tol, "not attained"
+    found = solved_counterpart(model, perturbation, divergence=divergence)[1]
+    assert abs(case.sense * found - expected) <= tol
+    return True
 
 
 def check_shared_budget(seed):
@@ -307,7 +371,7 @@ def check_shared_budget(seed):
     assert case.sense * solution.bound <= value + tol
     if solution.exact:
         found = solved_counterpart(model, perturbation, "dro.ipopt" if norm == 2 else "highs")[1]
-        assert abs(case.sense * found - value) <= 10 * tol
+        assert abs(case.sense * found - value) <= tol
     return solution.exact
 
 
@@ -331,5 +395,5 @@ def worst_transport(rng, case, x, radius, norm, low, high):
 
 if __name__ == "__main__":
     seeds = range(int(sys.argv[1]), int(sys.argv[2]))
-    for each in (check, check_shared_budget):
-        print(f"{each.__name__}: {sum(map(each, seeds))} of {len(seeds)} exact, the rest safe")
+    for each in (check, check_combined, check_shared_budget):
+        print(f"{each.__name__}: {sum(map(each, seeds))} of {len(seeds)} exact, and none wrong")

@@ -30,7 +30,7 @@ from pyomo_dro.transforms.perturbation.forms import (
 )
 from pyomo_dro.transforms.perturbation.parts import Part, Piece, Plan, pinned_ends, trends_of
 from pyomo_dro.transforms.perturbation.recourse import MOST_TRIED, is_linear, listed_moves
-from pyomo_dro.transforms.perturbation.rewriter import MOST_VERTICES
+from pyomo_dro.transforms.perturbation.rewriter import MOST_PIECES, MOST_VERTICES
 from pyomo_dro.transforms.perturbation.worst import is_piecewise_affine, slopes_of
 from pyomo_dro.transforms.perturbation.writing import NoBound
 
@@ -78,16 +78,19 @@ class Adversary:
             corners = region.corners(MOST_VERTICES, part.trends) if part.adaptive else None
             if corners is not None or not part.adaptive:
                 return self._against_costs(piece, part.region, region, corners)
-        return self.searched(part, part.simplified)[0]
+        # However many samples there are, try each vertex that the counterpart may have listed.
+        return self.searched(part, part.simplified, least=0 if priced else MOST_PIECES)[0]
 
-    def searched(self, part: Part, piece: Piece, convex: bool = False) -> tuple[Floats, bool]:
-        """Bad moves, and whether they are proven the worst."""
+    def searched(
+        self, part: Part, piece: Piece, convex: bool = False, least: int = 0
+    ) -> tuple[Floats, bool]:
+        """Bad moves, and whether they are proven the worst. Any `least` vertices are all tried."""
         piece, region = piece.at(self.decision), part.region
         probe = partial(self._losses, piece, region)
         relaxed = {v: replace(v, integer=False) for v in piece.recourse if v.integer}
         most = (_MOST_SOLVED if piece.recourse else _MOST_COMPUTED) // self.size
         most = _MOST_INTEGER if relaxed else most if is_linear(piece) else MOST_TRIED
-        corners = region.corners(most, part.trends)
+        corners = region.corners(max(most, least), part.trends)
         if corners is not None and convex:
             return self._best(probe, [corners])[0], True
         # Integer recourse is costly, and its slopes say little, so climb its relaxation.

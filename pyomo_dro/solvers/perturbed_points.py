@@ -64,10 +64,13 @@ class WorstPoint(Divergence):
     def __init__(self, count: int, divergence: Divergence | None) -> None:
         self.count, self.divergence = count, divergence
 
+    def shares(self, weights: Floats, probabilities: Floats) -> Floats:
+        """A sample's points share its weight, so the set has no limit that parts by scenario."""
+        return np.full(len(weights), np.inf)
+
     def worst(self, losses: Floats, probabilities: Floats) -> Extreme:
-        places = losses.reshape(-1, self.count).argmax(axis=1) + np.arange(
-            0, len(losses), self.count
-        )
+        firsts = np.arange(0, len(losses), self.count)
+        places = firsts + losses.reshape(-1, self.count).argmax(axis=1)
         found = worst_weights(
             losses[places], probabilities.reshape(-1, self.count).sum(axis=1), self.divergence
         )

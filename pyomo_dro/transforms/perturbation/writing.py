@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 from pyomo.core import Integers, Param, Reals, Var
 from pyomo.core import expr as algebra
-from pyomo.core.expr.numeric_expr import MaxExpression
 
 from pyomo_dro.arrays import Floats, Ints
 from pyomo_dro.scenarios.problem import Column, Expression, Row, Template, Variable
@@ -185,10 +184,8 @@ class Writer:
         args = [self.expression(arg) for arg in atom.args]
         self.first_stage.has_curved_recourse |= not all(s.shared for s in atom.symbols)
         match atom.kind:
-            case "max" if len(args) == 2:
-                return (args[0] + args[1] + abs(args[0] - args[1])) / 2
             case "max":
-                return MaxExpression(tuple(args))
+                return _largest(args)
             case "product":
                 return args[0] * args[1]
             case "quotient":
@@ -200,3 +197,11 @@ class Writer:
             case "other":
                 return atom.detail.create_node_with_local_data(tuple(args))
         return getattr(algebra, _PYOMO_NAMES[atom.kind])(args[0])
+
+
+def _largest(args: list[Expression]) -> Expression:
+    """In absolute values, since Pyomo cannot write a maximum for Ipopt."""
+    if len(args) == 1:
+        return args[0]
+    left, right = _largest(args[::2]), _largest(args[1::2])
+    return (left + right + abs(left - right)) / 2
