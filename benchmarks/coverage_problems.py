@@ -26,6 +26,7 @@ class Case:
     model: pyo.ConcreteModel
     sampler: Callable | None = None
     truth: float | None = None
+    decision: dict[str, float] | None = None  # the true optimum, by variable name
 
 
 def covariance(rng):
@@ -55,7 +56,8 @@ def long_short_portfolio(signal=1.0, persistence=0.0):
     mean, root = signal * rng.normal(size=DIMENSION), np.linalg.cholesky(covariance(rng))
     best = optimize.linprog(-mean, A_eq=np.ones((1, DIMENSION)), b_eq=[1], bounds=(-10, 10))
     sampler = partial(gaussian, "returns", mean, root, persistence)
-    return Case(portfolio_model(DIMENSION, -10, 10), sampler, -best.fun)
+    decision = {f"weight[{j}]": weight for j, weight in enumerate(best.x)}
+    return Case(portfolio_model(DIMENSION, -10, 10), sampler, -best.fun, decision)
 
 
 def tied_assets(assets=5):
@@ -110,7 +112,8 @@ def normal_newsvendor(budget=10.0):
     shortage = stats.norm.pdf(z) - z * stats.norm.sf(z)
     truth = deviations @ (holding * z + (holding + backorder) * shortage)
     sampler = partial(gaussian, "demand", np.zeros(DIMENSION), np.linalg.cholesky(sigma), 0.0)
-    return Case(mismatch_model(holding, backorder, budget), sampler, truth)
+    decision = {f"order[{j}]": order for j, order in enumerate(deviations * z)}
+    return Case(mismatch_model(holding, backorder, budget), sampler, truth, decision)
 
 
 def lognormal_newsvendor(items, backorder=4.0):
@@ -136,7 +139,7 @@ def cvar_mixture(freedom=None):
 
     quantile = optimize.brentq(lambda value: survival(value) - CVAR_TAIL, -50, 50)
     truth = quantile + integrate.quad(survival, quantile, np.inf)[0] / CVAR_TAIL
-    return Case(cvar.build(tail=CVAR_TAIL), sampler, truth)
+    return Case(cvar.build(tail=CVAR_TAIL), sampler, truth, {"threshold": quantile})
 
 
 def persistent_cvar():

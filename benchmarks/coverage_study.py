@@ -1,4 +1,4 @@
-"""The coverage study behind docs/intervals.md, which includes DGN's Figure 1.
+"""The coverage study behind docs/coverage.md, which includes DGN's Figure 1.
 
     python -m benchmarks.coverage_study [PROBLEM ...] [--sizes 20 40] [--jobs 4]
 

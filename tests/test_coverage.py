@@ -125,6 +125,7 @@ def test_progress_goes_to_standard_error(capsys):
         ({"methods": ["bootstrap"]}, "not a method"),
         ({"replications": 0}, "replications"),
         ({"sampler": lambda rng, n: demands(rng, 5)}, "must return n"),
+        ({"sampler": lambda n: np.zeros(n)}, r"function \(rng, n\)"),
         ({"client": "cluster"}, "Client"),
     ],
 )

@@ -199,6 +199,15 @@ def test_degenerate_samples():
     assert (same.lower, same.upper) == pytest.approx((2, 2))
 
 
+@senses
+def test_a_few_samples_get_at_least_students_interval(sense):
+    values = np.array([4.0, 5.0, 6.0])
+    ci = dro.confidence_interval(plain_mean(values, sense))
+    expected = stats.t.interval(0.95, 2, values.mean(), stats.sem(values))
+    assert as_losses(sense, ci.lower, ci.upper) == pytest.approx(expected)
+    assert "Fewer than 20" in " ".join(ci.notes())
+
+
 def test_with_integers_min_max_is_only_a_bound():
     ci = dro.confidence_interval(mix([[0, 2], [2, 0]], within=pyo.Binary), 0.9, dro.ChiSquare(0.25))
     assert (ci.l_n, ci.u_n, ci.u_n_status) == (pytest.approx(0.5), pytest.approx(1.5), "bound")
@@ -288,6 +297,7 @@ def test_simulated_rho_for_tied_and_separated_optima():
     ("options", "message"),
     [
         ({"confidence": 95}, "confidence"),
+        ({"confidence": dro.KL()}, "divergence="),
         ({"side": "left"}, "side must be"),
         ({"divergence": "kl"}, "divergence"),
         ({"block_length": 0}, "block_length"),

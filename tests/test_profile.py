@@ -82,3 +82,5 @@ def test_bad_input():
         dro.profile(np.eye(2), [1, 2, 3])
     with pytest.raises(dro.OptionError, match="smooth"):
         dro.profile(LIGHT, 15, dro.CVaR(0.1))
+    with pytest.raises(dro.OptionError, match="independent samples"):
+        dro.profile(LIGHT, 15, block_length=4)

@@ -14,7 +14,7 @@ from pyomo_dro.arrays import Floats
 from pyomo_dro.errors import OptionError
 from pyomo_dro.inference.dependence import choose_block_length, variance_inflation
 from pyomo_dro.scenarios.problem import Problem
-from pyomo_dro.sets.ball import number_within
+from pyomo_dro.sets.ball import Divergence, number_within
 from pyomo_dro.sets.divergences import EmpiricalLikelihood
 
 SIDES = ("both", "lower", "upper")
@@ -68,7 +68,12 @@ class Calibration:
         else:
             counted = min(skew, FULL_SKEWNESS) * (TAIL_SEEN / max(skew, TAIL_SEEN)) ** 2
             errors += SKEW_ALLOWANCE * counted / math.sqrt(size)
-        return EmpiricalLikelihood(rho=errors**2).sized(size).worst(losses, weights).value
+        bound = EmpiricalLikelihood(rho=errors**2).sized(size).worst(losses, weights).value
+        if self.size >= FEW:
+            return bound
+        # Empirical likelihood never passes the worst sample, but the mean of a few often does.
+        error = self.standard_error(losses, weights) * math.sqrt(self.size / (self.size - 1))
+        return max(bound, float(weights @ losses) + errors * error)
 
     def lower(self, losses: Floats, weights: Floats, tail: float, *, credit: float = 0) -> float:
         """A value that the true mean is below with probability `tail`."""
@@ -108,6 +113,8 @@ def sample_size_of(problem: Problem, purpose: str) -> float:
 
 def tail_of(confidence: Any, side: Any = "both") -> float:
     """The chance of a miss that each finite end may have."""
+    if isinstance(confidence, Divergence):
+        raise OptionError(f"confidence is {confidence!r}. Pass that as divergence=.")
     if side not in SIDES:
         raise OptionError(f"side must be 'both', 'lower' or 'upper', not {side!r}.")
     miss = 1 - number_within(confidence, "confidence", 0.5, 1, below=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -111,7 +112,7 @@ def coverage(
             "coverage takes a declared model, or a function from samples to a declared model "
             f"together with a sampler, not {model!r}."
         )
-    if sampler is not None and not callable(sampler):
+    if sampler is not None and not _takes_two(sampler):
         raise OptionError("sampler must be a function (rng, n) that returns n samples.")
 
     seed = whole_number(seed, "seed", 0)
@@ -158,6 +159,16 @@ def tabulate(intervals: pd.DataFrame, truth: float) -> pd.DataFrame:
     share = table["coverage"]
     table.insert(1, "standard_error", np.sqrt(share * (1 - share) / table["replications"]))
     return table.reset_index()
+
+
+def _takes_two(function: Any) -> bool:
+    try:
+        inspect.signature(function).bind(None, None)
+    except TypeError:
+        return False
+    except ValueError:  # a compiled function that shows no signature
+        pass
+    return True
 
 
 def _listed(given: Any, name: str) -> list[Any]:

@@ -11,6 +11,7 @@ import pandas as pd
 from pyomo_dro.display import Result, text_of
 from pyomo_dro.inference.bounds import Bounds
 from pyomo_dro.inference.calibration import (
+    FEW,
     in_sense,
     normal_quantile,
     sample_size_of,
@@ -101,6 +102,11 @@ class ConfidenceInterval(Result):
                 "One end is infinite: some of the samples have no optimum, or their decision has "
                 "no feasible recourse in the others. A new sample could do the same. Allow every "
                 "shortfall at a price, or bound the decision."
+            )
+        elif self.sample_size < FEW:
+            notes.append(
+                f"Fewer than {FEW} samples often show nothing of a long tail, and the interval "
+                "then covers less than its level."
             )
         return notes
 

@@ -13,7 +13,7 @@ from pyomo.core.base.block import BlockData
 
 from pyomo_dro.arrays import Floats
 from pyomo_dro.display import Result
-from pyomo_dro.errors import DataError
+from pyomo_dro.errors import DataError, OptionError
 from pyomo_dro.inference.bounds import Bounds
 from pyomo_dro.inference.calibration import normal_quantile, sample_size_of, spread, supported
 from pyomo_dro.inference.fitting import Fitter, subject_of
@@ -92,6 +92,11 @@ def profile(
             family = EmpiricalLikelihood()
         thetas = None if theta is None else _finite(theta, "theta", 0, 1)
         return _of_optimum(model, thetas, family.with_rho(0), block_length, solver, tol)
+    if block_length not in (None, 1):
+        raise OptionError(
+            "The test of a plain mean is for independent samples, so block_length does not apply. "
+            "Pass the means of the blocks as the sample."
+        )
     family = checked_divergence(divergence or EmpiricalLikelihood()).with_rho(0)
     if isinstance(model, pd.DataFrame) and isinstance(theta, dict | pd.Series):
         theta = pd.Series(theta).reindex(model.columns)
