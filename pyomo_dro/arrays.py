@@ -10,6 +10,10 @@ Ints: TypeAlias = NDArray[np.integer[Any]]
 Bools: TypeAlias = NDArray[np.bool_]
 
 
+def sums_by_group(groups: Ints, terms: Floats, count: int = 0) -> Floats:
+    return np.bincount(groups, terms, count).astype(float, copy=False)
+
+
 def positions_by_group(groups: Ints, count: int) -> list[Ints]:
     """For each of the groups 0 to `count` - 1, the positions that hold it, in order."""
     order = np.argsort(groups, kind="stable")

@@ -93,6 +93,8 @@ class Oracle:
         return np.where(found[1] < found[0] - 1e-2, -np.inf, found[0])
 
     def _prepare(self, reach: float, x: Array | None, minimised: Array | int) -> None:
+        if x is not None:  # a far decision needs far recourse
+            reach *= max(1.0, np.nan_to_num(abs(x)).max(initial=0.0) / 100)
         bounds, cost = np.clip(self.bounds, -reach, reach), np.zeros(self.t + 1)
         if x is not None:  # with room for the rounding of a decision on the edge
             given = np.flatnonzero(np.isfinite(x))

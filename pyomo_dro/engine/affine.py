@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 from scipy import sparse
 
-from pyomo_dro.arrays import Floats
+from pyomo_dro.arrays import Floats, sums_by_group
 from pyomo_dro.engine.program import Entries
 
 _SMALL_PRODUCT = 100_000  # multiplications that take no longer than calling a sparse product
@@ -49,7 +49,7 @@ class Affine:
         """The slope of sum_i weights[i] * duals[:, i] @ rows_i(x)."""
         fixed, varying = self.fixed, self.varying
         terms = fixed.weight * (duals @ weights)[fixed.row] if len(fixed.row) else fixed.weight
-        gradient = np.bincount(fixed.col, terms, self.dimension)
+        gradient = sums_by_group(fixed.col, terms, self.dimension)
         if not len(varying.row):
             return gradient
         weighted = duals * weights
@@ -57,7 +57,7 @@ class Affine:
             moments = (weighted @ self.all_values.T)[varying.row, varying.source]
         else:
             moments = np.einsum("en,en->e", weighted[varying.row], self.all_values[varying.source])
-        return gradient + np.bincount(varying.col, varying.weight * moments, self.dimension)
+        return gradient + sums_by_group(varying.col, varying.weight * moments, self.dimension)
 
     def jacobian(self, duals: Floats) -> Floats:
         """The slope of duals[:, i] @ rows_i(x) for each scenario: decisions x scenarios."""
@@ -71,7 +71,7 @@ class Affine:
         """The slope of duals @ rows(x) in one scenario."""
         row, col, source, weight = self.entries
         terms = weight * duals[row] * self.all_values[source, scenario]
-        return np.bincount(col, terms, self.dimension + 1)[:-1]
+        return sums_by_group(col, terms, self.dimension + 1)[:-1]
 
     @cached_property
     def _scatter(self) -> tuple[sparse.csr_array, sparse.csr_array]:

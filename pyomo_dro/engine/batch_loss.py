@@ -38,7 +38,7 @@ class BatchLoss:
             batch = replace(batch, integer=np.zeros_like(batch.integer))
         self.batch, self.one = batch, len(x_bounds.lower)
         self.smooth = batch.smooth if mix[0] else None
-        self.x = np.empty(0)
+        self.x: Floats = np.empty(0)
         one, count, entries = self.one, len(batch.integer), batch.entries
         used = np.flatnonzero(mix)
         loss = entries.combine(np.zeros(len(used), int), batch.row_count + used, mix[used]).merged()
@@ -107,7 +107,9 @@ class BatchLoss:
             )
             return variables, component, outer
 
-        built, continuous, integer = [], [], []
+        built = []
+        continuous: list[int] = []
+        integer: list[int] = []
         for name in names.tolist():
             alone = build([name]) if batch.size >= _POOL_SCENARIOS else None
             if alone and suits_pool(alone[1]):

@@ -54,7 +54,7 @@ class LoneVariables:
     def unbounded_in(self, cost: Floats) -> Bools:
         """Scenarios in which a cost pushes a variable to a side that has no bound."""
         pushed = [sign * cost[self.variables[self._span(sign)[1] == 0]] > 0 for sign in (1, -1)]
-        return np.vstack(pushed).any(axis=0)
+        return np.count_nonzero(np.vstack(pushed), axis=0) > 0
 
     def loss(self, cost: Floats) -> tuple[Entries, list[Hinges]]:
         """An affine part, and the hinges on top of it."""

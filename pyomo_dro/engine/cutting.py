@@ -41,7 +41,7 @@ class CuttingPlanes:
         self.rows = Rows.stack([program.rows.without_constant(program.dimension), *induced])
         self.master = Master(self.rows, program.bounds)
         self.differentiable, _ = oracles.objective.traits()
-        self.gradient = np.zeros(program.dimension)  # at the latest exact pass
+        self.gradient: Floats = np.zeros(program.dimension)  # at the latest exact pass
 
     def run(self) -> None:
         try:
@@ -132,7 +132,7 @@ class CuttingPlanes:
             x = master.nearby_optimum(bounds, np.clip(0.0, *bounds), 1.0, self.effort)
         newton = self._quadratic if self.differentiable and not self.oracles.sides else None
         steps = Steps(master, search, region, bounds, newton)
-        idle, far = 0, _FAR
+        idle, far = 0.0, _FAR
         while idle < 30 + dimension:
             before = search.value, search.bound
             self._visit(search, x, steps.slack)
@@ -197,13 +197,13 @@ class CuttingPlanes:
         if not (master.has_objective or self.program.is_linear):
             size = float(worst.weights @ np.abs(finite)) or np.abs(self.gradient).max(initial=0.0)
             search.unit = master.unit = min(size, 1.0) or 1.0
-        master.add(self.gradient, self.gradient @ x - worst.value, OBJECTIVE)
+        master.add(self.gradient, float(self.gradient @ x) - worst.value, OBJECTIVE)
         is_feasible, terms = True, np.zeros((len(self.program.expectations.lower), len(losses)))
         for number, (side, oracle) in enumerate(oracles.sides):
             values = oracle.at(x, self.effort.seconds_left)
             term = question.weigh(self._finite(values))
             gradient = oracle.gradient(x, term.weights)
-            master.add(gradient, gradient @ x - term.value + side.limit, number)
+            master.add(gradient, float(gradient @ x) - term.value + side.limit, number)
             is_feasible &= side.is_met_by(term.value)
             terms[side.expectation] = side.sign * values
         if is_feasible:

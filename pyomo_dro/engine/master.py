@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from pyomo_dro.arrays import Floats
+from pyomo_dro.arrays import Floats, sums_by_group
 from pyomo_dro.engine.highs import LinearProgram, Outcome
 from pyomo_dro.engine.optimizer import Effort
 from pyomo_dro.engine.program import Box, Rows
@@ -82,7 +82,7 @@ class Master:
         """For each side of an expectation, the sum of its cuts' duals."""
         duals = -self.lp.duals()[self.first_cut :] * self._table[: self.count, -1] * self.unit
         kept = self.kinds >= 0
-        return np.bincount(self.kinds[kept].astype(int), duals[kept], sides)
+        return sums_by_group(self.kinds[kept].astype(int), duals[kept], sides)
 
     def drop_idle(self, points: list[Floats]) -> None:
         """Once there are many cuts, drop the objective's that are slackest at all these points."""

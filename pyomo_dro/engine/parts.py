@@ -155,7 +155,7 @@ class Conditions:
             level = np.bincount(fixed.row, fixed.weight * x[fixed.col], self.activity.count)
             if (np.maximum(lower - level, level - upper) <= self._slack(x)).all():
                 return None
-        return (np.abs(self._excess(x)) > 0).any(axis=0)
+        return np.count_nonzero(self._excess(x), axis=0) > 0
 
     def _slack(self, x: Floats) -> Floats:
         fixed = self.activity.fixed

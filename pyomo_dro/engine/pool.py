@@ -1,4 +1,4 @@
-"""Small recourse problems have few optimal bases: test every scenario against those found so far."""
+"""Small recourse problems have few optimal bases: test each scenario against those found so far."""
 
 from __future__ import annotations
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pyomo_dro.arrays import Bools, Floats, Ints
+from pyomo_dro.arrays import Bools, Floats, Ints, sums_by_group
 from pyomo_dro.engine.program import Batch, Box, Entries
 
 
@@ -30,7 +30,7 @@ def substitute_definitions(
     box = Box(*np.hstack([x_bounds, [[1.0], [1.0]], batch.bounds]))
     eligible = np.concatenate([np.zeros(one + 1, bool), ~batch.integer])
     while True:
-        cost = np.bincount(loss.col, loss.weight, count)
+        cost = sums_by_group(loss.col, loss.weight, count)
         alone = eligible & (np.bincount(rows.col, minlength=count) == 1) & (cost != 0)
         alone[loss.col[loss.source > 0]] = False
         is_shared = np.bincount(rows.row[rows.col > one], minlength=batch.row_count) > 1
@@ -68,8 +68,8 @@ def _range(entries: Entries, count: int, box: Box, values: Floats) -> Box:
         corners = coefs[:, None] * np.array(box.where(entries.col))
     corners = np.where(np.isnan(corners), 0.0, corners).reshape(4, -1)
     return Box(
-        np.bincount(entries.row, corners.min(axis=0), count),
-        np.bincount(entries.row, corners.max(axis=0), count),
+        sums_by_group(entries.row, corners.min(axis=0), count),
+        sums_by_group(entries.row, corners.max(axis=0), count),
     )
 
 

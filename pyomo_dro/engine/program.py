@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from pyomo_dro.arrays import Bools, Floats, Ints
+from pyomo_dro.arrays import Bools, Floats, Ints, sums_by_group
 
 if TYPE_CHECKING:
     from pyomo_dro.engine.smooth import SmoothLoss
@@ -49,7 +49,7 @@ class Entries(NamedTuple):
         counts = np.searchsorted(rows, old, side="right") - starts
         term = np.repeat(np.arange(len(old)), counts)
         taken = order[np.arange(len(term)) + (starts - np.cumsum(counts) + counts)[term]]
-        scale = factor if np.isscalar(factor) else np.asarray(factor)[term]
+        scale = factor[term] if isinstance(factor, np.ndarray) else factor
         return Entries(new[term], self.col[taken], self.source[taken], self.weight[taken] * scale)
 
     def rows(self, old: Ints) -> Entries:
@@ -62,7 +62,7 @@ class Entries(NamedTuple):
             return self
         shape = (self.row.max() + 1, self.col.max() + 1, self.source.max() + 1)
         keys, place = np.unique(np.ravel_multi_index(self[:3], shape), return_inverse=True)
-        weight = np.bincount(place, self.weight)
+        weight = sums_by_group(place, self.weight)
         kept = np.abs(weight) > 1e-15 * np.bincount(place, np.abs(self.weight))
         row, col, source = np.unravel_index(keys[kept], shape)
         return Entries(row, col, source, weight[kept])
@@ -71,7 +71,7 @@ class Entries(NamedTuple):
 def add_up(groups: Ints, count: int, source: Ints, weight: Floats, values: Floats) -> Floats:
     """Sums of weight * values[source] by group: count x scenarios, or count x 1 if none varies."""
     varying = source > 0
-    total = np.bincount(groups[~varying], weight[~varying], count)[:, None].astype(float)
+    total = sums_by_group(groups[~varying], weight[~varying], count)[:, None]
     if varying.any():
         total = np.repeat(total, values.shape[1], axis=1)
         terms = weight[varying, None] * values[source[varying]]

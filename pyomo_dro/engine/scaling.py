@@ -113,7 +113,8 @@ def _units(
     col = np.where(rigid, one, matrix.col)
     # An output's constant says nothing about units: it can be shifted at will.
     trust = np.where((row < outputs) & (matrix.col == one), 1e-9, 1.0)
-    of_col, weights = np.zeros(columns), trust
+    of_col: Floats = np.zeros(columns)
+    weights = trust
     for _ in range(6):
         of_row = _mean(row, size + of_col[col], rows, weights)
         of_col = _mean(col, of_row[row] - size, columns, weights)

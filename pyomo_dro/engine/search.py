@@ -1,4 +1,4 @@
-"""What the two methods share: the question, the answer, and when to stop."""
+"""What the methods share: the question, the answer, and when to stop."""
 
 from __future__ import annotations
 
@@ -115,11 +115,11 @@ class Search:
 
     @property
     def allowance(self) -> float:
-        """A constant in the objective must not loosen the answer, so go by the losses' spread too."""
-        scale = (
-            min(self._scale, max(3 * self._spread, 1e-6 * self._scale)) if self._spread else None
-        )
-        return self.looseness * self.question.effort.tol * (scale or self._scale)
+        """A constant in the objective must not loosen the answer, so the spread counts too."""
+        scale = self._scale
+        if self._spread:
+            scale = min(scale, max(3 * self._spread, 1e-6 * scale))
+        return self.looseness * self.question.effort.tol * scale
 
     @property
     def is_closed(self) -> bool:

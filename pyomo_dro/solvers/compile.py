@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import pandas as pd
@@ -217,12 +217,8 @@ class _Compiler:
             coefs = np.bincount(cell * size + scenario, terms.coefs[taken], len(used) * size)
             at_rows = np.arange(len(model.rows) + self.outputs)[:, None] + first_row[group]
             at_variables = np.arange(len(model.variables))[:, None] + first_variable[group]
-            numbers = Numbers(
-                *np.divmod(used, width),
-                coefs.reshape(-1, size),
-                *sides[:, at_rows],
-                *(side[at_variables] for side in bounds),
-            )
+            tables = [*sides[:, at_rows], *(side[at_variables] for side in bounds)]
+            numbers = Numbers(used // width, used % width, coefs.reshape(-1, size), *tables)
             members = np.concatenate([templates[k].members for k in group])
             shape = Shape(self.one, len(model.rows), integers[at_variables[:, 0]] > 0, size)
             namer = self._namer(model.rows, model.variables, members)
@@ -326,7 +322,7 @@ def _alike(groups: list[list[int]], terms_of: list[Ints], cells: Ints) -> list[l
     return result
 
 
-def _not_linear() -> None:
+def _not_linear() -> NoReturn:
     raise NotLinear
 
 
