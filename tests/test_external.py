@@ -19,7 +19,7 @@ import pyomo_dro as dro
 from pyomo_dro.engine.optimizer import Effort
 from pyomo_dro.scenarios.describe import describe
 from pyomo_dro.solvers import ipopt
-from pyomo_dro.solvers.external import ExternalOptimizer
+from pyomo_dro.solvers.external.optimizer import ExternalOptimizer
 
 SENSES = pytest.mark.parametrize("sense", [pyo.minimize, pyo.maximize])
 BALLS = [None, dro.KL(radius=0.1), dro.ChiSquare(radius=2.0), dro.CVaR(tail=0.3)]

@@ -6,7 +6,7 @@ import pytest
 from pyomo.environ import exp, log, sqrt
 
 from pyomo_dro.scenarios.linear import Terms
-from pyomo_dro.solvers.smooth import smooth_part, stacked_smooth_part
+from pyomo_dro.solvers.compiler.smooth import smooth_part, stacked_smooth_part
 
 N = 7
 RNG = np.random.default_rng(0)

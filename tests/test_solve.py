@@ -16,7 +16,7 @@ from scipy.optimize import minimize, minimize_scalar
 import pyomo_dro as dro
 from models import facility_location, farmer, newsvendor
 from pyomo_dro.engine.losses import Losses
-from pyomo_dro.solvers import compile as compiler
+from pyomo_dro.solvers.compiler import program as compiler
 
 senses = pytest.mark.parametrize("sense", [1, -1])
 sizes = pytest.mark.parametrize("n", [12, 3000])  # the extensive form, and cutting planes

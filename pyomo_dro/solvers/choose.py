@@ -15,7 +15,7 @@ from pyomo_dro.engine.losses import Losses
 from pyomo_dro.engine.optimizer import Optimizer, Optimum
 from pyomo_dro.errors import UnsupportedError
 from pyomo_dro.scenarios.problem import Problem
-from pyomo_dro.solvers.compile import Compiled, NotLinear, compile_problem
+from pyomo_dro.solvers.compiler.program import Compiled, NotLinear, compile_problem
 
 
 class CompiledEngine(Engine):
@@ -45,7 +45,7 @@ def optimizer_for(problem: Problem, solver: Any = None, client: Any = None) -> O
             "client= needs a model that the built-in engine solves: linear, or convex in the "
             "first stage alone, and no solver=. Leave client= out."
         )
-    from pyomo_dro.solvers.external import ExternalOptimizer
+    from pyomo_dro.solvers.external.optimizer import ExternalOptimizer
 
     return ExternalOptimizer(problem, solver)
 

@@ -17,7 +17,7 @@ from pyomo_dro.errors import UnsupportedError
 from pyomo_dro.scenarios.linear import is_constant, read_rows
 from pyomo_dro.scenarios.problem import Expression, Problem, Variable
 from pyomo_dro.scenarios.values import bounds_of, evaluate
-from pyomo_dro.solvers.external_driver import Answer, Driver
+from pyomo_dro.solvers.external.driver import Answer, Driver
 from pyomo_dro.transforms.write_out import stand_alone
 
 FEASIBLE = 1e-6  # how far a row may be violated, relative to its sides

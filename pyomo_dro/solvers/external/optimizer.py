@@ -15,11 +15,11 @@ from pyomo_dro.scenarios.convexity import has_integers, is_convex
 from pyomo_dro.scenarios.problem import Problem
 from pyomo_dro.sets.ball import Divergence
 from pyomo_dro.solvers import ipopt
-from pyomo_dro.solvers.external_copy import Copy, degree_of
-from pyomo_dro.solvers.external_driver import Driver
-from pyomo_dro.solvers.external_master import Master
-from pyomo_dro.solvers.external_recourse import Recourse
-from pyomo_dro.solvers.external_search import Proof, Search
+from pyomo_dro.solvers.external.copy import Copy, degree_of
+from pyomo_dro.solvers.external.driver import Driver
+from pyomo_dro.solvers.external.master import Master
+from pyomo_dro.solvers.external.recourse import Recourse
+from pyomo_dro.solvers.external.search import Proof, Search
 
 
 class ExternalOptimizer:

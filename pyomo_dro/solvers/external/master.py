@@ -17,8 +17,8 @@ from pyomo_dro.errors import InfeasibleError
 from pyomo_dro.scenarios.linear import is_constant
 from pyomo_dro.scenarios.problem import Expression
 from pyomo_dro.sets.ball import Divergence
-from pyomo_dro.solvers.external_copy import Copy, number_of, weighted
-from pyomo_dro.solvers.external_driver import Answer, Driver
+from pyomo_dro.solvers.external.copy import Copy, number_of, weighted
+from pyomo_dro.solvers.external.driver import Answer, Driver
 from pyomo_dro.transforms.divergence import Scale, write_robust
 
 Writer = Callable[[Any], Expression]  # adds rows to a workspace, and returns the objective

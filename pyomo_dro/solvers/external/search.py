@@ -11,11 +11,11 @@ from pyomo_dro.arrays import Floats
 from pyomo_dro.engine.optimizer import Evaluation, Status, relative_gap
 from pyomo_dro.errors import SolverError, TimeLimitError, UnboundedError, UnsupportedError
 from pyomo_dro.sets.ball import Divergence
-from pyomo_dro.solvers.external_copy import numbers_of
-from pyomo_dro.solvers.external_driver import Answer, NoAnswerError
-from pyomo_dro.solvers.external_master import Master, Side, Writer
-from pyomo_dro.solvers.external_mixture import Mixture
-from pyomo_dro.solvers.external_recourse import Recourse
+from pyomo_dro.solvers.external.copy import numbers_of
+from pyomo_dro.solvers.external.driver import Answer, NoAnswerError
+from pyomo_dro.solvers.external.master import Master, Side, Writer
+from pyomo_dro.solvers.external.mixture import Mixture
+from pyomo_dro.solvers.external.recourse import Recourse
 from pyomo_dro.transforms.divergence import Scale
 
 # What makes a bound a proof: the solver's own word, a convex model's optimum, or nothing.

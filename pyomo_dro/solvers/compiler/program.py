@@ -1,4 +1,4 @@
-"""From a `Problem` to the engine's arrays. Expressions are read once, never once per sample."""
+"""Assembles the engine's `Program`: the first stage, and a batch for each shape of scenario."""
 
 from __future__ import annotations
 
@@ -7,15 +7,15 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import numpy as np
-import pandas as pd
 
-from pyomo_dro.arrays import Floats, Ints, positions_by_group
+from pyomo_dro.arrays import Floats, Ints
 from pyomo_dro.engine.program import Batch, Box, Entries, Program, Rows
-from pyomo_dro.errors import DataError, ModelError
-from pyomo_dro.scenarios.linear import LinearRows, ScenarioTerms, ids_of, read_rows
+from pyomo_dro.errors import DataError
+from pyomo_dro.scenarios.linear import LinearRows, read_rows
 from pyomo_dro.scenarios.problem import Problem, Row, Template, Variable
 from pyomo_dro.scenarios.values import bounds_of, columns_of
-from pyomo_dro.solvers.tabulate import Numbers, Shape, tabulate
+from pyomo_dro.solvers.compiler.tabulate import Numbers, Shape, tabulate
+from pyomo_dro.solvers.compiler.written_out import groups_of, own_data, read_templates, stranger
 
 SHARD = 32_768  # samples whose arrays stay in the processor's cache
 
@@ -101,7 +101,7 @@ class _Compiler:
         try:
             return np.array([known[id(variable)] for variable in read.variables], int)
         except KeyError:
-            raise _stranger(next(v for v in read.variables if id(v) not in known)) from None
+            raise stranger(next(v for v in read.variables if id(v) not in known)) from None
 
     def _fixed_rows(self, read: LinearRows, columns: Ints, rows: list[Row]) -> Rows:
         if read.nonlinear.keys() - {len(rows)}:
@@ -114,7 +114,7 @@ class _Compiler:
     def _smooth(self, read: LinearRows, row: int, columns: dict[int, Floats], size: int) -> Any:
         if not read.nonlinear:
             return None
-        from pyomo_dro.solvers.smooth import smooth_part
+        from pyomo_dro.solvers.compiler.smooth import smooth_part
 
         if read.nonlinear.keys() != {row}:
             raise NotLinear
@@ -162,75 +162,27 @@ class _Compiler:
             batches[-1].smooth = smooth
         return batches
 
-    def _written_out(self, templates: list[Template]) -> list[tuple[Batch, Ints]]:
+    def _written_out(self, templates: list[Template]) -> Iterator[tuple[Batch, Ints]]:
         """Scenarios of one shape become one batch, as if they had been samples."""
         if not templates:
-            return []
-        terms = self.problem.terms_read or _read_templates(templates)
-        read, count = terms.read, len(templates)
-        variables = [variable for template in templates for variable in template.variables]
-        widths = np.array([len(template.variables) for template in templates])
-        heights = np.array([len(template.rows) for template in templates])
-        first_variable = np.cumsum(widths) - widths
-        local = np.arange(len(variables)) - np.repeat(first_variable, widths)
-        known = pd.Index(np.append(ids_of(variables), list(self.column_of)).astype(np.intp))
-        place = known.get_indexer(terms.ids)
-        owner = terms.scenario_of_row[read.row_of_term]
-        for term in np.flatnonzero((place < 0) & (owner >= 0))[:1]:
-            raise _stranger(read.variables[term])
-        column = np.concatenate([self.one + 1 + local, list(self.column_of.values()), [0]])[place]
-
-        # Within a scenario the constraints come in order, and then the outputs.
-        rows = np.flatnonzero(terms.scenario_of_row >= 0)
-        rows = rows[np.argsort(terms.scenario_of_row[rows], kind="stable")]
-        first_row = np.cumsum(heights + self.outputs) - heights - self.outputs
-        local_row = np.zeros(len(terms.scenario_of_row), int)
-        local_row[rows] = np.arange(len(rows)) - np.repeat(first_row, heights + self.outputs)
-        sides = np.array([read.constants, read.lowers, read.uppers], float)[:, rows]
-        *bounds, integers = _bounds_of_templates(templates)
-        terms_of = positions_by_group(owner, count)
-        width = self.one + 1 + int(widths.max())
-        cells = (local_row[read.row_of_term] * width + column).astype(int)
-        if (
-            terms.output_of_row[[r for r in read.nonlinear if terms.scenario_of_row[r] >= 0]]
-        ).any():
+            return
+        terms = self.problem.terms_read or read_templates(templates)
+        nonlinear = [row for row in terms.read.nonlinear if terms.scenario_of_row[row] >= 0]
+        if terms.output_of_row[nonlinear].any():
             raise NotLinear
-
-        row_kind = np.dot([1, 2, 4, 8], [*np.isinf(sides), sides[1] == sides[2]]).astype(np.int8)
-        variable_kind = np.dot([1, 2, 4], [*np.isinf(bounds), integers]).astype(np.int8)
-        groups: dict[tuple[bytes, bytes], list[int]] = {}
-        for k, (row, variable) in enumerate(
-            zip(first_row.tolist(), first_variable.tolist(), strict=True)
-        ):
-            key = (
-                row_kind[row : row + heights[k] + self.outputs].tobytes(),
-                variable_kind[variable : variable + widths[k]].tobytes(),
-            )
-            groups.setdefault(key, []).append(k)
-
-        batches = []
-        for group in _alike(list(groups.values()), terms_of, cells):
-            model, size = templates[group[0]], len(group)
-            taken = np.concatenate([terms_of[k] for k in group])
-            scenario = np.repeat(np.arange(size), [len(terms_of[k]) for k in group])
-            cell, used = pd.factorize(cells[taken])
-            coefs = np.bincount(cell * size + scenario, terms.coefs[taken], len(used) * size)
-            at_rows = np.arange(len(model.rows) + self.outputs)[:, None] + first_row[group]
-            at_variables = np.arange(len(model.variables))[:, None] + first_variable[group]
-            tables = [*sides[:, at_rows], *(side[at_variables] for side in bounds)]
-            numbers = Numbers(used // width, used % width, coefs.reshape(-1, size), *tables)
-            members = np.concatenate([templates[k].members for k in group])
-            shape = Shape(self.one, len(model.rows), integers[at_variables[:, 0]] > 0, size)
+        for group in groups_of(templates, terms, self.column_of, self.one):
+            model = templates[group.templates[0]]
+            members = np.concatenate([templates[k].members for k in group.templates.tolist()])
+            shape = Shape(self.one, len(model.rows), group.integer, len(members))
             namer = self._namer(model.rows, model.variables, members)
-            batch = self._finish(tabulate(numbers, shape, members, namer))
-            batch.smooth = self._stacked_smooth(read, rows[at_rows[len(model.rows)]])
-            batches.append((batch, np.array(group)))
-        return batches
+            batch = self._finish(tabulate(group.numbers, shape, members, namer))
+            batch.smooth = self._stacked_smooth(terms.read, group.outcome_rows)
+            yield batch, group.templates
 
     def _stacked_smooth(self, read: LinearRows, outcome_rows: Ints) -> Any:
         if not read.nonlinear or read.nonlinear.keys().isdisjoint(outcome_rows.tolist()):
             return None
-        from pyomo_dro.solvers.smooth import stacked_smooth_part
+        from pyomo_dro.solvers.compiler.smooth import stacked_smooth_part
 
         terms = [
             [(self.problem.sense * coef, expr) for coef, expr in read.nonlinear.get(row, [])]
@@ -269,64 +221,8 @@ def _is_sampled(template: Template) -> bool:
     """Whether to read it with its data as arrays, which nonlinear terms in the data also need."""
     if len(template.members) > 1 or not template.columns:
         return len(template.members) > 1
-    return bool(read_rows([], [template.outcome], _own_data(template)).nonlinear)
-
-
-def _own_data(template: Template) -> dict[int, Any]:
-    params = (id(column.param) for column in template.columns)
-    return dict(zip(params, template.data[0].tolist(), strict=True))
-
-
-def _bounds_of_templates(templates: list[Template]) -> Floats:
-    if not any(template.columns for template in templates):
-        return np.array(bounds_of([v for template in templates for v in template.variables], {}))
-    return np.hstack([bounds_of(each.variables, _own_data(each)) for each in templates])
-
-
-def _read_templates(templates: list[Template]) -> ScenarioTerms:
-    outputs = [[template.outcome, *template.terms] for template in templates]
-    columns: dict[int, Any] = {}
-
-    def with_own_data(lists: list[list[Any]]) -> Iterator[Any]:
-        for template, items in zip(templates, lists, strict=True):
-            columns.update(_own_data(template))
-            yield from items
-
-    rows = [template.rows for template in templates]
-    read = read_rows(with_own_data(rows), with_own_data(outputs), columns)
-    scenarios = np.arange(len(templates))
-    of_constraint = np.repeat(scenarios, [len(template.rows) for template in templates])
-    return ScenarioTerms(
-        read,
-        ids_of(read.variables),
-        np.array(read.coefs, float),
-        np.append(of_constraint, np.repeat(scenarios, len(outputs[0]))),
-        np.append(
-            np.full(len(of_constraint), -1), np.tile(np.arange(len(outputs[0])), len(outputs))
-        ),
-    )
-
-
-def _alike(groups: list[list[int]], terms_of: list[Ints], cells: Ints) -> list[list[int]]:
-    """Split the groups whose scenarios have their nonzeros in very different places."""
-    result = []
-    for group in groups:
-        together = len(pd.unique(cells[np.concatenate([terms_of[k] for k in group])]))
-        if together <= 3 * max(len(terms_of[k]) for k in group) + 100:
-            result.append(group)
-            continue
-        patterns: dict[bytes, list[int]] = {}
-        for k in group:
-            patterns.setdefault(cells[terms_of[k]].tobytes(), []).append(k)
-        result.extend(patterns.values())
-    return result
+    return bool(read_rows([], [template.outcome], own_data(template)).nonlinear)
 
 
 def _not_linear() -> NoReturn:
     raise NotLinear
-
-
-def _stranger(variable: Variable) -> ModelError:
-    return ModelError(
-        f"Var '{variable.name}' is used outside its own scenario. List it in first_stage=[...]."
-    )

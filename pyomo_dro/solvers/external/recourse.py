@@ -8,8 +8,8 @@ from pyomo_dro.arrays import Bools, Floats, Ints
 from pyomo_dro.engine.optimizer import Effort, Evaluation
 from pyomo_dro.errors import TimeLimitError, UnboundedError
 from pyomo_dro.scenarios.problem import Expression
-from pyomo_dro.solvers.external_copy import Copy, satisfied, weighted
-from pyomo_dro.solvers.external_driver import Answer, Driver
+from pyomo_dro.solvers.external.copy import Copy, satisfied, weighted
+from pyomo_dro.solvers.external.driver import Answer, Driver
 
 
 class Recourse:

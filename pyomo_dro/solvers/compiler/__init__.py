@@ -1,0 +1,1 @@
+"""From a `Problem` to the engine's arrays. Expressions are read once, never once per sample."""

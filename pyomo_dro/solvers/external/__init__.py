@@ -1,0 +1,1 @@
+"""Solves a written-out copy of a problem with any Pyomo solver."""
