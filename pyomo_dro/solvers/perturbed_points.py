@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
 
 from pyomo_dro.arrays import Floats
 from pyomo_dro.engine.optimizer import Optimizer
+from pyomo_dro.errors import UnsupportedError
 from pyomo_dro.scenarios.problem import Problem, Template
-from pyomo_dro.sets.ball import Divergence, Extreme
+from pyomo_dro.sets.ball import Algebra, Divergence, Dual, Extreme
 
 OptimizerFor: TypeAlias = Callable[[Problem], Optimizer]
 
@@ -67,6 +68,9 @@ class WorstPoint(Divergence):
     def shares(self, weights: Floats, probabilities: Floats) -> Floats:
         """A sample's points share its weight, so the set has no limit that parts by scenario."""
         return np.full(len(weights), np.inf)
+
+    def dual(self, losses: Sequence[Any], probabilities: Floats, algebra: Algebra) -> Dual:
+        raise UnsupportedError("The worst of several points is found by cuts, and has no dual.")
 
     def worst(self, losses: Floats, probabilities: Floats) -> Extreme:
         firsts = np.arange(0, len(losses), self.count)
