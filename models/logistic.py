@@ -30,7 +30,7 @@ def build(data=None):
     m = pyo.ConcreteModel("logistic regression")
     m.features = pyo.Set(initialize=list(features.columns))
     m.x = pyo.Param(m.features, mutable=True, initialize=0, within=pyo.Reals)
-    m.label = pyo.Param(mutable=True, initialize=1, within=pyo.Reals)
+    m.label = pyo.Param(mutable=True, initialize=1, within={-1, 1})  # so no perturbation moves it
 
     m.weight = pyo.Var(m.features, initialize=0)
     m.intercept = pyo.Var(initialize=0)

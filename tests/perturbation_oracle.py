@@ -368,7 +368,10 @@ def check_shared_budget(seed):
         if solution.exact:
             assert abs(means[0] - value) <= tol, ("not attained", means[0], value)
     assert seen <= value + tol, ("unsafe", seen, value)
-    assert case.sense * solution.bound <= value + tol
+    # `seen` only nears the decision's true worst case, which no valid bound can pass.
+    bound = case.sense * solution.bound
+    assert solution.exact or bound <= seen + 0.05 * (value - seen) + 1e-2, ("bound", bound, seen)
+    assert bound <= value + tol
     if solution.exact:
         found = solved_counterpart(model, perturbation, "dro.ipopt" if norm == 2 else "highs")[1]
         assert abs(case.sense * found - value) <= tol

@@ -1,5 +1,6 @@
 """The perturbation's counterpart as a Pyomo model: staleness, limits, and other sets beside it."""
 
+import itertools
 import pickle
 import time
 
@@ -9,8 +10,10 @@ import pyomo.environ as pyo
 import pytest
 from perturbation_models import network, one_scenario
 from perturbation_oracle import solved_counterpart
+from scipy.optimize import minimize_scalar
 
 import pyomo_dro as dro
+from models import inventory
 
 DEMAND = [4.0, 9.0, 6.0]
 
@@ -113,3 +116,83 @@ def test_too_many_vertices_are_refused_at_once(size):
     assert time.process_time() - start < 2
     assert [(c.name, getattr(c, "active", True)) for c in model.component_data_objects()] == before
     assert not hasattr(model, "dro")
+
+
+@each_style
+@pytest.mark.parametrize(
+    ("ball", "solver"), [(dro.CVaR(0.8), "highs"), (dro.ChiSquare(radius=0.1), "dro.ipopt")]
+)
+def test_both_kinds_of_robustness_in_either_order(written_out, ball, solver):
+    def worst_profit(x):
+        profits = 5 * np.minimum(np.subtract(DEMAND, 1), x) - 2 * x
+        if solver == "highs":
+            return np.sort(profits) @ [1 / 2.4, 1 / 2.4, 0.4 / 2.4]
+        return profits.mean() - np.sqrt(0.1 * profits.var())  # no weight reaches 0
+
+    expected = -minimize_scalar(lambda x: -worst_profit(x), bracket=(0, 20), tol=1e-12).fun
+    assert dro.solve(shop(written_out), ball, dro.Box(1), tol=1e-8).value == pytest.approx(expected)
+    for steps in itertools.permutations([("divergence", ball), ("perturbation", dro.Box(1))]):
+        model = shop(written_out)
+        for kind, given in steps:
+            pyo.TransformationFactory(f"dro.{kind}").apply_to(model, **{kind: given})
+        assert solved(model, solver) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    "perturbation",
+    [dro.Box(5), dro.Ball(5, 1), dro.Budgeted(5, 1.5), dro.TotalBudget(9, 1), dro.Wasserstein(2)],
+    ids=repr,
+)
+def test_a_linear_model_stays_linear(perturbation):
+    model = inventory.build(inventory.synthetic(4, periods=3))
+    written, found = solved_counterpart(model, perturbation)
+    rows = written.component_data_objects(pyo.Constraint, active=True)
+    assert {row.body.polynomial_degree() for row in rows} == {1}
+    assert found == pytest.approx(dro.solve(model, perturbation=perturbation, tol=1e-8).value)
+
+
+def test_balance_equations_hold_after_the_move():
+    data = inventory.synthetic(5, periods=3)
+    solution = dro.solve(inventory.build(data), perturbation=dro.Box(6), tol=1e-8)
+    moves = np.array(list(itertools.product([-6, 6], repeat=3)))
+
+    def worst_cost(order):
+        stock = np.cumsum(order - data.to_numpy()[:, None] - moves, axis=2)
+        costs = np.maximum(inventory.HOLDING * stock, -inventory.BACKLOG * stock).sum(axis=2)
+        return inventory.ORDERING * order.sum() + costs.max(axis=1).mean()
+
+    order = np.array(list(solution.decision.values()))
+    assert (solution.value, solution.exact) == (pytest.approx(worst_cost(order)), True)
+    steps = np.random.default_rng(0).normal(size=(200, 3))
+    assert min(map(worst_cost, order + steps)) >= solution.value - 1e-5
+
+
+def test_a_row_with_no_safe_bound_is_refused_by_name():
+    def build(m, d):
+        m.wave = pyo.Constraint(expr=m.x >= pyo.sin(d[0]))
+        return m.x
+
+    with pytest.raises(dro.UnsupportedError, match=r"'wave' under moves of 'd\[0\]'"):
+        perturb(one_scenario([0, 1], build), dro.Box(1))
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: dro.Box(-1), "at least 0"),
+        (lambda: dro.Box({}), "nothing would move"),
+        (lambda: dro.Box({"price": 1}), "'price', which is not an uncertain Param"),
+        (lambda: dro.Box([1, 2]), "there are 3 samples"),
+        (lambda: dro.Ball(1, norm=3), "norm must be"),
+        (lambda: dro.Box(1, support={"demand": (5, 20)}), "outside its support"),
+        (lambda: dro.Polytope([[1]], [1]), "unbounded"),
+        (lambda: dro.Nested([dro.Box(2), dro.Box(1)], [0.5, 1]), "does not lie within"),
+        (lambda: dro.ColumnBudget(1), "one squared residual"),
+        (dro.KL, "must be a set"),
+    ],
+)
+def test_bad_sets_are_refused(make, message):
+    model = shop(written_out=False)
+    with pytest.raises(dro.DROError, match=message):
+        perturb(model, make())
+    assert model.profit.active and not hasattr(model, "dro")

@@ -163,6 +163,8 @@ def _plain(label: Any) -> str:
 def checked_size(size: Any, what: str) -> Any:
     """A number, or a mapping or table of numbers, each finite and at least 0."""
     if isinstance(size, Mapping):
+        if not size:
+            raise OptionError(f"{what} is an empty mapping, so nothing would move. Name a Param.")
         keys = (getattr(key, "name", key) for key in size)
         return {k: checked_size(v, what) for k, v in zip(keys, size.values(), strict=True)}
     table = np.asarray(size) if not isinstance(size, list | tuple) else np.array(size, dtype=object)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import copy
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -22,7 +22,8 @@ from pyomo_dro.errors import (
 )
 from pyomo_dro.scenarios.problem import Problem, Row
 from pyomo_dro.sets.ball import Divergence
-from pyomo_dro.sets.perturbations import Mixture, Perturbation, Shrunk, Transport
+from pyomo_dro.sets.perturbation_base import Mixture, Perturbation, Transport
+from pyomo_dro.sets.perturbations import Shrunk
 from pyomo_dro.solvers import solution as solutions
 from pyomo_dro.solvers.perturbed_coupled import moved, shared_moves
 from pyomo_dro.solvers.perturbed_points import OptimizerFor, worst_weights
@@ -92,13 +93,16 @@ def _optimistic(search: Search) -> Search:
     return replace(search, counterpart=counterpart, points=[], worst={})
 
 
-def _with_true_bound(search: Search, optimum: Optimum, moves: Any) -> Optimum:
+def _with_true_bound(
+    search: Search, optimum: Optimum, moves: Callable[[], list[Floats] | None]
+) -> Optimum:
     """The counterpart's own bound says nothing about the true optimum, which may be lower."""
     rewriter, effort, bound = search.rewriter, search.effort, -math.inf
     if rewriter.has_optimistic_form:
         bound = _optimistic(search).lower_bound(optimum)
     if not isinstance(rewriter.ambiguity, Mixture):
-        problem = rewriter.problem if moves() is None else moved(rewriter.problem, moves()[0])
+        worst = moves()
+        problem = rewriter.problem if worst is None else moved(rewriter.problem, worst[0])
         try:
             found = search.optimizer_for(problem).minimise(
                 search.divergence, problem.probabilities, effort

@@ -9,7 +9,7 @@ import numpy as np
 from pyomo_dro.arrays import Floats
 from pyomo_dro.engine.optimizer import Optimum
 from pyomo_dro.scenarios.problem import Problem
-from pyomo_dro.sets.perturbations import ColumnLimits, Transport
+from pyomo_dro.sets.perturbation_base import ColumnLimits, Transport
 from pyomo_dro.solvers.perturbed_costs import CostMoves, worst_together
 from pyomo_dro.solvers.perturbed_points import worst_weights
 from pyomo_dro.solvers.perturbed_search import Search
@@ -30,14 +30,15 @@ def shared_moves(search: Search, optimum: Optimum) -> Floats | None:
     assert isinstance(ambiguity, Transport)
     if ambiguity.splits:
         return None
-    spread = _over_costs(search, optimum, ambiguity) if search.rewriter.has_moving_costs else None
+    spread = _over_costs(search, optimum, ambiguity)
     return _by_gain(search, optimum, ambiguity) if spread is None else spread
 
 
 def _over_costs(search: Search, optimum: Optimum, transport: Transport) -> Floats | None:
     """A concave loss spreads the budget. None unless the recourse is an LP whose costs move."""
     rewriter, batches = search.rewriter, []
-    if not rewriter.is_concave or any(part.doubt for part in rewriter.parts):
+    parts = list(rewriter.parts)
+    if any(part.doubt for part in parts) or not any(part.has_moving_costs for part in parts):
         return None
     for layout in rewriter.layouts:
         plan = layout.states[0].plan

@@ -38,6 +38,7 @@ from pyomo_dro.transforms.perturbation.writing import NoBound
 Probe: TypeAlias = Callable[[Floats], Floats]
 
 _MOST_SOLVED = 200_000  # samples times vertices, where each takes an LP
+_FEW_SOLVED = 64  # vertices to try in every round; with more, a climb is faster until the last
 _MOST_COMPUTED = 20_000_000  # and where each takes only arithmetic
 _MOST_INTEGER = 8  # vertices, where each takes a mixed-integer program
 _CHUNK = 200_000
@@ -88,8 +89,12 @@ class Adversary:
         piece, region = piece.at(self.decision), part.region
         probe = partial(self._losses, piece, region)
         relaxed = {v: replace(v, integer=False) for v in piece.recourse if v.integer}
-        most = (_MOST_SOLVED if piece.recourse else _MOST_COMPUTED) // self.size
-        most = _MOST_INTEGER if relaxed else most if is_linear(piece) else MOST_TRIED
+        if relaxed or not is_linear(piece):
+            most = _MOST_INTEGER if relaxed else MOST_TRIED
+        elif piece.recourse:
+            most = min(_MOST_SOLVED // self.size, _FEW_SOLVED if convex else MOST_TRIED)
+        else:
+            most = _MOST_COMPUTED // self.size
         corners = region.corners(max(most, least), part.trends)
         if corners is not None and convex:
             return self._best(probe, [corners])[0], True
@@ -104,6 +109,9 @@ class Adversary:
         """The worst vertices of a linear part, given bad ones."""
         piece = part.rest.at(self.decision)
         probe = partial(self._losses, piece, part.region)
+        corners = part.region.corners(min(_MOST_SOLVED // self.size, MOST_PIECES), part.trends)
+        if corners is not None:
+            return self._best(probe, [corners])[0]
         return prove_worst_vertex(piece, part.region, part.trends, moves, probe, self.effort)
 
     def _against_form(self, form: Form, region: Region) -> Floats:

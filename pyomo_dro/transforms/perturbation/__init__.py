@@ -13,7 +13,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from pyomo_dro.scenarios.problem import Problem
-from pyomo_dro.sets.perturbations import Perturbation
+from pyomo_dro.sets.perturbation_base import Perturbation
 from pyomo_dro.transforms.perturbation.rewriter import Counterpart, Rewriter
 
 if TYPE_CHECKING:

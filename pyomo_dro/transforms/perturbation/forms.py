@@ -250,18 +250,21 @@ class Limit(NamedTuple):
 
 
 def total(forms: Iterable[Form]) -> Form:
+    """What rounding leaves of a sum that cancels is dropped: it could make a row infeasible."""
     terms: dict[Key, Coefficient] = {}
+    sizes: dict[Key, Coefficient] = {}
     for form in forms:
         for key, value in form.terms.items():
-            if key not in terms:
-                terms[key] = value
-                continue
-            terms[key] = summed = terms[key] + value
-            if is_array(summed):
-                if key != ONE and (np.abs(summed) <= _ROUNDING * np.abs(value)).all():
-                    del terms[key]
-            elif abs(summed) <= _ROUNDING * abs(value) < math.inf:
-                del terms[key]
+            if key in terms:
+                sizes[key] = sizes.get(key, 0.0) + abs(value)
+                value = terms[key] + value
+            terms[key] = value
+    for key, size in sizes.items():
+        cancelled = (abs(terms[key]) < _ROUNDING * size) | (terms[key] == 0)
+        if is_array(cancelled) and not cancelled.all():
+            terms[key] = np.where(cancelled, 0.0, terms[key])
+        elif is_array(cancelled) or cancelled:
+            del terms[key]
     return Form(terms)
 
 

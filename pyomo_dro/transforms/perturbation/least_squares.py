@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from pyomo_dro.arrays import Floats
-from pyomo_dro.sets.perturbations import ColumnLimits
+from pyomo_dro.sets.perturbation_base import ColumnLimits
 from pyomo_dro.transforms.perturbation.forms import (
     ONE,
     Atom,

@@ -13,15 +13,15 @@ from pyomo_dro.arrays import Floats, Ints
 from pyomo_dro.errors import DROError, InfeasibleError, LimitError, UnsupportedError
 from pyomo_dro.scenarios.movable import with_movable_data
 from pyomo_dro.scenarios.problem import Expectation, Problem, Template
-from pyomo_dro.sets.perturbation_regions import Region
-from pyomo_dro.sets.perturbations import (
+from pyomo_dro.sets.perturbation_base import (
     Ambiguity,
     ColumnLimits,
     Mixture,
     Perturbation,
     Transport,
-    checked_perturbation,
 )
+from pyomo_dro.sets.perturbation_regions import Region
+from pyomo_dro.sets.perturbations import checked_perturbation
 from pyomo_dro.transforms.perturbation.forms import (
     Form,
     Limit,
@@ -42,7 +42,7 @@ from pyomo_dro.transforms.perturbation.reading import (
     sites_of,
 )
 from pyomo_dro.transforms.perturbation.recourse import Doubt, Opened, PlanWriter
-from pyomo_dro.transforms.perturbation.transport import ball_of, total_budget
+from pyomo_dro.transforms.perturbation.transport import ball_of, doubt_mixed_curvature, total_budget
 from pyomo_dro.transforms.perturbation.wasserstein import Priced
 from pyomo_dro.transforms.perturbation.worst import TooManyVertices, Worst
 from pyomo_dro.transforms.perturbation.writing import FirstStage, NoBound, Sheet, Writer
@@ -127,8 +127,8 @@ class Rewriter:
             still, reached = _separated(batch)
             states = [self._state(reached, r.of_samples(batch.members)) for r in regions]
             self.layouts.append(Layout(batch.members, still, states))
-        self.has_moving_costs = any(part.has_moving_costs for part in self.parts)
-        self.is_concave = all(part.is_concave for part in self.parts)
+        if isinstance(ambiguity, Transport) and not ambiguity.splits:
+            doubt_mixed_curvature(list(self.parts))
 
     def _state(self, batch: Batch, region: Region) -> State:
         """Each state gets its own recourse, and a variable for each term of an expectation."""
@@ -242,9 +242,6 @@ class Rewriter:
             reason = "the worst weights and the shared budget are bounded one at a time"
             writer.doubts.append(Doubt(reason, "the objective", frozenset()))
         if isinstance(ambiguity, Transport):
-            if self.has_moving_costs and not self.is_concave:
-                reason = "the loss is concave in some moves and convex in others"
-                writer.doubts.append(Doubt(reason, "the objective", frozenset()))
             # In these units the price is the moved sample's gain, if all samples weigh the same.
             top, own = heaviest.max(), heaviest[layout.members]
             charge = price.scaled(squeezed(top / np.where(own > 0, own, top)))

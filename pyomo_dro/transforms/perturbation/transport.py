@@ -7,8 +7,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from pyomo_dro.sets.perturbation_base import Transport
 from pyomo_dro.sets.perturbation_regions import NormRegion, Region
-from pyomo_dro.sets.perturbations import Transport
 from pyomo_dro.transforms.perturbation.forms import (
     Form,
     maximum,
@@ -49,6 +49,14 @@ def _unmoved(part: Part, writer: PlanWriter) -> Form:
     for row in piece.rows:
         writer.worst.sheet.add(row)
     return piece.cost
+
+
+def doubt_mixed_curvature(parts: list[Part]) -> None:
+    """One budget ties all the parts, so recourse may be chosen first only if each is concave."""
+    if any(part.doubt or not part.is_concave for part in parts):
+        for part in parts:
+            if part.has_moving_costs and not part.doubt:
+                part.doubt = "the loss is concave in some moves and not in others"
 
 
 def total_budget(writer: PlanWriter, plan: Plan, transport: Transport, charge: Form) -> Form:

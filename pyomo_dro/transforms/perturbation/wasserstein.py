@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from pyomo_dro.arrays import Floats
+from pyomo_dro.sets.perturbation_base import Transport
 from pyomo_dro.sets.perturbation_regions import Region
-from pyomo_dro.sets.perturbations import Transport
 from pyomo_dro.transforms.perturbation.forms import (
     Atom,
     Coefficient,
@@ -19,6 +19,7 @@ from pyomo_dro.transforms.perturbation.forms import (
     Symbol,
     disjoint_parts,
     maximum,
+    piece_count,
     squeezed,
     table_of,
     total,
@@ -27,10 +28,17 @@ from pyomo_dro.transforms.perturbation.parts import Part, Plan, copies_of, is_co
 from pyomo_dro.transforms.perturbation.recourse import PlanWriter, by_rules, is_linear
 from pyomo_dro.transforms.perturbation.shapes import Shapes
 from pyomo_dro.transforms.perturbation.transport import DUAL_NORM, ball_of, everywhere, is_listable
-from pyomo_dro.transforms.perturbation.worst import TooManyVertices, Worst, affine_pieces, slopes_of
+from pyomo_dro.transforms.perturbation.worst import (
+    TooManyVertices,
+    Worst,
+    affine_pieces,
+    is_piecewise_affine,
+    slopes_of,
+)
 from pyomo_dro.transforms.perturbation.writing import NoBound
 
 _SIDES = (-1.0, 1.0)
+_WALLS_IGNORED = "the bound ignores the support, which can stop a move"
 _MOST_WALLS = 1000  # samples x pieces x columns, where each needs its own polygon for a cone
 
 
@@ -79,13 +87,20 @@ class Priced:
                 worst.doubts.append("the loss's steepest slope is bounded one column at a time")
             self._limit_slopes(part, region, worst)
             return self._copy(part, [0.0] * len(stops), worst)
+        if convex and not part.adaptive and (far := _asymptotes(part.cost, worst)):
+            # A convex loss rises no faster than it does far out, where a little mass can go.
+            if any(len(own) > 1 for own in stops):
+                worst.doubts.append(_WALLS_IGNORED)
+            for piece in far:
+                self._affine(piece, _without_walls(region), worst)
+            return self._copy(part, [0.0] * len(stops), worst)
         if part.adaptive and part.cost.is_affine_in_moves:
             return by_rules(part, worst, lambda form, _: self._affine(form, part.region, worst))
         if by_points:
             raise TooManyVertices(part)
         raise NoBound(
-            "a Wasserstein ball needs a piecewise-linear convex loss, or a convex one with the "
-            "1-norm and a bounded support",
+            "a Wasserstein ball needs a convex loss that is piecewise linear or logistic, or any "
+            "convex one with the 1-norm and a bounded support",
             part.whole.moves,
         )
 
@@ -117,9 +132,8 @@ class Priced:
         self._pay_for(Form.of(float(least)), worst)
         walls = np.count_nonzero(steepest > least) * sum(len(own) > 1 for own in _stops(region))
         if worst.halvings and norm == 2 and walls * len(self.counted) > _MOST_WALLS:
-            worst.doubts.append("the bound ignores the support, which can stop a move")
-            lower, upper = np.where(_ends(region).any(axis=1, keepdims=True), np.inf, 0.0)
-            region = Region(region.columns, -lower, upper)
+            worst.doubts.append(_WALLS_IGNORED)
+            region = _without_walls(region)
         return maximum(
             self._affine(piece, region, worst) if slope > least else base
             for piece, (base, _), slope in zip(pieces, split, steepest, strict=True)
@@ -247,6 +261,24 @@ def _endless(region: Region) -> Region:
     """The moves along which the region has no end."""
     lower, upper = (np.where(np.isinf(side), side, 0.0) for side in (region.lower, region.upper))
     return Region(region.columns, lower, upper)
+
+
+def _without_walls(region: Region) -> Region:
+    """No end in any direction that some sample can take."""
+    lower, upper = np.where(_ends(region).any(axis=1, keepdims=True), np.inf, 0.0)
+    return Region(region.columns, -lower, upper)
+
+
+def _asymptotes(cost: Form, worst: Worst) -> list[Form]:
+    """The affine pieces that the cost nears far out, where log(1 + exp(u)) is max(0, u)."""
+    far = total(
+        maximum([Form(), *atom.args]).scaled(value)
+        if isinstance(atom, Atom) and atom.kind == "softplus" and not moves
+        else Form({(atom, moves): value})
+        for (atom, moves), value in cost.terms.items()
+    )
+    listable = is_piecewise_affine(far) and piece_count(far) <= worst.most_pieces
+    return affine_pieces(far) if listable else []
 
 
 def _one_sided(part: Part) -> Region:
