@@ -368,9 +368,11 @@ def check_shared_budget(seed):
         if solution.exact:
             assert abs(means[0] - value) <= tol, ("not attained", means[0], value)
     assert seen <= value + tol, ("unsafe", seen, value)
-    # `seen` only nears the decision's true worst case, which no valid bound can pass.
+    # No valid bound passes the decision's true worst case. `seen` nears that, unless a move
+    # multiplies the recourse: the worst move is then on a ridge that random ones miss.
     bound = case.sense * solution.bound
-    assert solution.exact or bound <= seen + 0.05 * (value - seen) + 1e-2, ("bound", bound, seen)
+    if not solution.exact and structure != "matrix":
+        assert bound <= seen + 0.05 * (value - seen) + 1e-2, ("bound", bound, seen)
     assert bound <= value + tol
     if solution.exact:
         found = solved_counterpart(model, perturbation, "dro.ipopt" if norm == 2 else "highs")[1]

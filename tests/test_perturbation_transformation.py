@@ -104,16 +104,14 @@ def test_the_first_stage_stays_live(written_out):
     assert solved(model) == pytest.approx(best_profit(orders=[2]))
 
 
-@pytest.mark.parametrize("size", [13, 40])
+@pytest.mark.parametrize("size", [12, 13, 40])
 def test_too_many_vertices_are_refused_at_once(size):
     model = one_scenario(np.ones((50, size)), network(size))
     before = [(c.name, getattr(c, "active", True)) for c in model.component_data_objects()]
     start = time.process_time()
-    with pytest.raises(dro.LimitError, match=r"4096 vertices.*Call dro\.solve"):
-        solved_counterpart(model, dro.Box(0.5))
-    with pytest.raises(dro.LimitError):
+    with pytest.raises(dro.LimitError, match=r"more vertices than.*Call dro\.solve"):
         perturb(model, dro.Box(0.5))
-    assert time.process_time() - start < 2
+    assert time.process_time() - start < 1
     assert [(c.name, getattr(c, "active", True)) for c in model.component_data_objects()] == before
     assert not hasattr(model, "dro")
 

@@ -187,9 +187,7 @@ def scaled_size(size: Any, factor: float) -> Any:
     return size * factor
 
 
-def checked_support(support: Any) -> dict[str, tuple[float | None, float | None]] | None:
-    if support is None:
-        return None
+def checked_support(support: Any) -> dict[str, tuple[float | None, float | None]]:
     try:
         ranges = {
             name_given(key): (

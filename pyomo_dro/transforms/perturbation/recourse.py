@@ -175,7 +175,7 @@ def _by_vertices(part: Part, worst: Worst) -> Form | None:
         return None
     priced, cost = part.cost.split(lambda key: is_priced(key, variables))
     most = worst.most_pieces // 4 if priced.terms or worst.doubts else worst.most_copies
-    corners = region.corners(min(most, worst.sheet.room(len(part.rows))), part.trends)
+    corners = region.corners(min(most, worst.sheet.room(part.rest.forms)), part.trends)
     if corners is None:
         if worst.doubts or not apart:
             return None

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from pyomo_dro.arrays import Floats, Ints
-from pyomo_dro.errors import DROError, InfeasibleError, LimitError, UnsupportedError
+from pyomo_dro.errors import UnsupportedError
 from pyomo_dro.scenarios.movable import with_movable_data
 from pyomo_dro.scenarios.problem import Expectation, Problem, Template
 from pyomo_dro.sets.perturbation_base import (
@@ -33,6 +33,7 @@ from pyomo_dro.transforms.perturbation.forms import (
     total,
 )
 from pyomo_dro.transforms.perturbation.least_squares import Squares, column_budget, squares_of
+from pyomo_dro.transforms.perturbation.messages import explained, refusal, too_many_vertices
 from pyomo_dro.transforms.perturbation.norms import FINE, Duals
 from pyomo_dro.transforms.perturbation.parts import ANY_MOVE, Part, Piece, Plan, copies_of, plan_for
 from pyomo_dro.transforms.perturbation.reading import (
@@ -46,6 +47,7 @@ from pyomo_dro.transforms.perturbation.transport import ball_of, doubt_mixed_cur
 from pyomo_dro.transforms.perturbation.wasserstein import Priced
 from pyomo_dro.transforms.perturbation.worst import TooManyVertices, Worst
 from pyomo_dro.transforms.perturbation.writing import FirstStage, NoBound, Sheet, Writer
+from pyomo_dro.transforms.write_out import SIZE_LIMIT
 
 if TYPE_CHECKING:
     from pyomo_dro.sets.divergences import Divergence
@@ -53,6 +55,8 @@ if TYPE_CHECKING:
 MOST_VERTICES = 4096  # or pieces, listed for one part of a scenario
 MOST_PIECES = 1024  # in `dro.solve`, and from eliminating recourse
 MOST_LISTED = 20_000_000  # pieces or rows of one part, over all the samples
+_MOST_COMPILED = 20 * MOST_LISTED  # terms of one part, over all the samples
+_MOST_WRITTEN = SIZE_LIMIT // 3  # the same in Pyomo: each is a number, an operator and a variable
 COPIES_BEFORE_SEARCH = 4  # past this, `dro.solve` is faster when it generates vertices on demand
 
 
@@ -186,10 +190,11 @@ class Rewriter:
         problem, doubts, gaps = self.problem, [], []
         templates: list[Template] = []
         first_stage = FirstStage(self.decisions, problem.decisions)
+        most_terms = _MOST_COMPILED if polyhedral else _MOST_WRITTEN
         price, cost = Form.of(Symbol("price", lower=0.0, shared=True)), Form()
         for layout in self.layouts:
             most = _within(MOST_PIECES if polyhedral else MOST_VERTICES, len(layout.members))
-            sheet = Sheet(first_stage, MOST_LISTED // len(layout.members))
+            sheet = Sheet(first_stage, most_terms // len(layout.members))
             searches = on_demand and not problem.expectations
             searched = MOST_LISTED // 16 // len(layout.members) if searches else 0
             copies = COPIES_BEFORE_SEARCH if searches else most
@@ -199,15 +204,17 @@ class Rewriter:
                 cost, loss, terms = self._write_layout(layout, writer, price)
                 template, written = sheet.template(layout.members, loss, problem.sense, terms)
             except NoBound as failure:
-                raise self._refusal(failure, layout.members) from None
+                raise refusal(failure, self.sites, layout.members) from None
             except TooManyVertices as failure:
-                raise self._too_many(failure.args[0].whole.moves, most) from None
+                can_search = not (problem.expectations or self.perturbation.couples_samples)
+                moves = failure.args[0].whole.moves
+                raise too_many_vertices(moves, self.sites, most, can_search) from None
             places = written.move_columns
             for opened in writer.opened:
                 used = {move: places[name] for move, name in opened.names.items() if name in places}
                 gaps.append(Gap(len(templates), opened, used))
             templates.append(template)
-            doubts += [self._explained(doubt) for doubt in writer.doubts]
+            doubts += [explained(doubt, self.sites) for doubt in writer.doubts]
         if polyhedral and first_stage.has_polygons and first_stage.has_curved_recourse:
             # The problem goes to Ipopt in any case, which does better with a true cone.
             return self.write(on_demand=on_demand, optimistic=optimistic)
@@ -279,42 +286,6 @@ class Rewriter:
             expectations=[item for _, item in self.sides],
             written_out=False,
         )
-
-    def _named(self, moves: Iterable[int]) -> str:
-        names = [self.sites.names[k] for k in sorted(moves)]
-        return ", ".join(f"'{name}'" for name in names[:3]) + (" and others" if names[3:] else "")
-
-    def _explained(self, doubt: Doubt) -> str:
-        where = f" in {_quoted(doubt.row)}, under moves of {self._named(doubt.moves)}"
-        return doubt.reason + (where if doubt.moves else "")
-
-    def _refusal(self, failure: NoBound, members: Ints) -> DROError:
-        row = _quoted(failure.row or "the objective")
-        under = f" under moves of {self._named(failure.moves)}" if failure.moves else ""
-        if failure.sample is None or failure.doubt:
-            return UnsupportedError(
-                f"There is no safe counterpart of {row}{under}: {failure.doubt or failure.reason}. "
-                "Use dro.Box, add continuous slack to the row, or keep that data still with "
-                "params=[...]."
-            )
-        return InfeasibleError(
-            f"In sample {self.sites.labels[members[failure.sample]]}, {row} cannot hold{under}, "
-            "whatever the decision. Limit the moves with the Param's domain (such as "
-            "within=NonNegativeReals) or support=, or use a smaller set."
-        )
-
-    def _too_many(self, moves: frozenset[int], most: int) -> LimitError:
-        searches = self.problem.expectations or self.perturbation.couples_samples
-        return LimitError(
-            f"The moves of {self._named(moves)} act on one recourse together, and have more than "
-            f"{most} vertices, the most that a counterpart lists for this many samples. "
-            + ("Move" if searches else "Call dro.solve, which generates them on demand, or move")
-            + " fewer Params with params=[...]."
-        )
-
-
-def _quoted(row: str) -> str:
-    return row if row.startswith("the ") else f"'{row}'"
 
 
 def _within(most: int, samples: int) -> int:

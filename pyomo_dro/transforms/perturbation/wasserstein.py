@@ -73,7 +73,7 @@ class Priced:
 
         convex = is_convex(part.rest, part.adaptive, Shapes(part.region))
         stops = _stops(region)
-        most = min(worst.most_pieces, worst.sheet.room(len(part.rows)))
+        most = min(worst.most_pieces, worst.sheet.room(part.rest.forms))
         by_points = convex and by_axis and (linear or np.isfinite(_ends(region)).all())
         if by_points and math.prod(map(len, stops)) <= most:
             # In the 1-norm, each column of a convex loss stays, or goes as far as it can.

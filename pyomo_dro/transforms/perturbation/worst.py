@@ -161,7 +161,8 @@ class Worst:
 
     def _of_sum(self, form: Form, region: Region) -> Form:
         count, maxima = piece_count(form), kinks(form)
-        listable = bool(maxima) and count <= self.most_pieces
+        room = self.sheet.room([form])
+        listable = bool(maxima) and count <= min(self.most_pieces, room)
         piecewise = is_piecewise_affine(form)
         trends = trends_of(Piece(form, []), region)
         searches = self.most_searched and piecewise and count > _FEW_PIECES and not self.lenient
@@ -170,7 +171,7 @@ class Worst:
         if piecewise and not listable and (found := self._by_price(form, region)):
             return found
         convex = Shapes(region).curvature(form, (), jointly=not region.is_box) in (0, 1)
-        most = self.most_copies
+        most = min(self.most_copies, room)
         if listable and piecewise:
             most = min(most, count // (4 * len(maxima) + 4))
         corners = region.corners(most, trends) if convex and most else None

@@ -65,14 +65,14 @@ class FirstStage:
 class Sheet:
     """Collects the rows of one template."""
 
-    def __init__(self, first_stage: FirstStage, most_rows: int = 0) -> None:
-        self.first_stage, self.most_rows = first_stage, most_rows
+    def __init__(self, first_stage: FirstStage, most_terms: int = 0) -> None:
+        self.first_stage, self.most_terms = first_stage, most_terms
         self.rows: list[Limit] = []
         self.epigraphs: dict[Atom, Form] = {}
 
-    def room(self, rows: int) -> int:
-        """How many copies of that many rows are allowed."""
-        return self.most_rows // (rows + 1)
+    def room(self, forms: Sequence[Form]) -> int:
+        """How many copies of these forms are allowed."""
+        return self.most_terms // sum(len(form.symbols) + 1 for form in forms)
 
     def add(self, row: Limit) -> None:
         if row.form.is_constant:

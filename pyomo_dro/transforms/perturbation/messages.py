@@ -1,0 +1,51 @@
+"""Says, in the user's own names, why a counterpart is refused or is only a bound."""
+
+from __future__ import annotations
+
+from pyomo_dro.arrays import Ints
+from pyomo_dro.errors import DROError, InfeasibleError, LimitError, UnsupportedError
+from pyomo_dro.sets.perturbation_sites import Sites
+from pyomo_dro.transforms.perturbation.recourse import Doubt
+from pyomo_dro.transforms.perturbation.writing import NoBound
+
+
+def explained(doubt: Doubt, sites: Sites) -> str:
+    where = f" in {_quoted(doubt.row)}, under moves of {_named(doubt.moves, sites)}"
+    return doubt.reason + (where if doubt.moves else "")
+
+
+def refusal(failure: NoBound, sites: Sites, members: Ints) -> DROError:
+    row = _quoted(failure.row or "the objective")
+    under = f" under moves of {_named(failure.moves, sites)}" if failure.moves else ""
+    if failure.sample is None or failure.doubt:
+        return UnsupportedError(
+            f"There is no safe counterpart of {row}{under}: {failure.doubt or failure.reason}. "
+            "Use dro.Box, add continuous slack to the row, or keep that data still with "
+            "params=[...]."
+        )
+    return InfeasibleError(
+        f"In sample {sites.labels[members[failure.sample]]}, {row} cannot hold{under}, "
+        "whatever the decision. Limit the moves with the Param's domain (such as "
+        "within=NonNegativeReals) or support=, or use a smaller set."
+    )
+
+
+def too_many_vertices(
+    moves: frozenset[int], sites: Sites, most: int, can_search: bool
+) -> LimitError:
+    return LimitError(
+        f"The moves of {_named(moves, sites)} act on one recourse together, and have more "
+        f"vertices than a counterpart lists: {most} for this many samples, or fewer if the "
+        "recourse is large. "
+        + ("Call dro.solve, which generates them on demand, or move" if can_search else "Move")
+        + " fewer Params with params=[...]."
+    )
+
+
+def _named(moves: frozenset[int], sites: Sites) -> str:
+    names = [sites.names[k] for k in sorted(moves)]
+    return ", ".join(f"'{name}'" for name in names[:3]) + (" and others" if names[3:] else "")
+
+
+def _quoted(row: str) -> str:
+    return row if row.startswith("the ") else f"'{row}'"
