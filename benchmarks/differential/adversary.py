@@ -89,7 +89,7 @@ def _facets(name: str, width: int, outer: bool) -> list[tuple[float, Array, Arra
     signs = np.array(list(itertools.product([-1.0, 1.0], repeat=width)))
     box, diamond = np.ones(len(axes)), np.ones(len(signs))
     if name == "Ball2" and width == 2:
-        angles = 2 * np.pi * np.arange(_SIDES) / _SIDES
+        angles = 2 * np.pi * (np.arange(_SIDES) + 0.5) / _SIDES
         reach = np.full(_SIDES, 1.0 if outer else np.cos(np.pi / _SIDES))
         return [(1.0, np.column_stack([np.cos(angles), np.sin(angles)]), reach)]
     return {

@@ -124,13 +124,8 @@ class Engine:
         search = Search(Question(divergence, probabilities, among, effort, start))
         search.method = self._choose(divergence)
         try:
-            self._run_or_refute(search)
-        except OutOfTime:
-            search.stopped = "time_limit"
-        except KeyboardInterrupt:
-            if search.best is None:
-                raise
-            search.stopped = "interrupted"
+            self._run_until_stopped(search)
+            return self._optimum(search)
         except Infeasible as error:
             raise InfeasibleError(why_infeasible(self.program, among, error.suspects)) from None
         except UnboundedRecourse as error:
@@ -140,7 +135,16 @@ class Engine:
                 "The model is unbounded: the objective improves without limit. Add the missing "
                 "bounds or constraints, or check the objective's sense."
             ) from None
-        return self._optimum(search)
+
+    def _run_until_stopped(self, search: Search) -> None:
+        try:
+            self._run_or_refute(search)
+        except OutOfTime:
+            search.stopped = "time_limit"
+        except KeyboardInterrupt:
+            if search.best is None:
+                raise
+            search.stopped = "interrupted"
 
     def _run_or_refute(self, search: Search) -> None:
         """A model is only unbounded if it is feasible, which an endless ray does not show."""
@@ -282,7 +286,11 @@ class Engine:
         losses = self._losses.at(x)
         if len(self.units.outputs) == 1:
             return losses[None]
-        outputs = self._activities(x, self._recourse(x, multipliers, _TIE_BREAK))
+        try:
+            recourse = self._recourse(x, multipliers, _TIE_BREAK)
+        except UnboundedRecourse:  # a term can improve for ever at no cost
+            recourse = self._recourse(x, multipliers, 0.0)
+        outputs = self._activities(x, recourse)
         if not self._terms_hold_recourse:
             outputs[0] = losses
         outputs[:, np.isinf(losses)] = 0.0

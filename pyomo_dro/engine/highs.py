@@ -20,6 +20,7 @@ from pyomo_dro.errors import SolverError
 # A master must hold its cuts more tightly than a scenario tests them, or the two would never agree.
 MASTER_TOLERANCE = 1e-9
 RECOURSE_TOLERANCE = 1e-8
+_INTEGER_TOLERANCE = 1e-7  # with any less, HiGHS's presolve cuts off feasible points
 _LONG_RUN = 20_000  # nonzeros from which a run is worth a thread that Ctrl-C can stop
 
 
@@ -42,6 +43,7 @@ _OUTCOMES = {
 _RETRIES: tuple[dict[str, Any], ...] = (
     {"presolve": "off"},
     {"presolve": "off", "simplex_strategy": 4},
+    {"presolve": "off", "simplex_scale_strategy": 4},
     {"presolve": "on", "solver": "ipm"},
     {"primal_feasibility_tolerance": 1e-7, "dual_feasibility_tolerance": 1e-7},
 )
@@ -63,16 +65,13 @@ class LinearProgram:
         self.highs = highspy.Highs()
         self.is_integer = False
         self.cost = cost.astype(float)
-        self._options = {
-            "output_flag": False,
-            "presolve": "off",
-            "primal_feasibility_tolerance": tolerance,
-            "dual_feasibility_tolerance": MASTER_TOLERANCE,
-            "small_matrix_value": 1e-12,
-            "simplex_strategy": 1,
-            "solver": "choose",
-        }
-        self.set_options(**self._options)
+        self.set_options(
+            output_flag=False,
+            presolve="off",
+            primal_feasibility_tolerance=tolerance,
+            dual_feasibility_tolerance=MASTER_TOLERANCE,
+            small_matrix_value=1e-12,
+        )
         rows, columns = len(limits.lower), len(cost)
         starts = np.searchsorted(matrix.row, np.arange(rows + 1))
         row_wise, minimise = 2, 1
@@ -92,7 +91,6 @@ class LinearProgram:
             )
 
     def set_options(self, **options: Any) -> None:
-        self._options.update(options)
         for name, value in options.items():
             self._check(self.highs.setOptionValue(name, value))
 
@@ -110,7 +108,7 @@ class LinearProgram:
             presolve="on" if self.is_integer else "off",
             mip_rel_gap=gap,
             mip_abs_gap=1e-10,
-            mip_feasibility_tolerance=RECOURSE_TOLERANCE,
+            mip_feasibility_tolerance=_INTEGER_TOLERANCE,
         )
 
     def set_cost(self, columns: Ints, cost: Floats) -> None:
@@ -176,7 +174,7 @@ class LinearProgram:
                 and self.cost.any()
             ):
                 return self._unbounded_or_infeasible()
-            usual = dict(self._options)
+            usual = {name: highs.getOptionValue(name)[1] for name in options}
             highs.clearSolver()
             self.set_options(**options)
             outcome = self._run()

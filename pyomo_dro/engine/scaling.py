@@ -36,22 +36,22 @@ def scaled(program: Program) -> tuple[Program, Units]:
         col_maps.append(np.append(np.arange(one + 1), columns + np.arange(len(batch.integer))))
         rows, columns = rows + batch.row_count, columns + len(batch.integer)
     sizes = [np.ones(1)]
-    sizes += [np.abs(b.values[:, :: b.size // 200 + 1]).mean(axis=1) for b in program.batches]
+    sizes += [_size(b.values[:, :: b.size // 200 + 1]).mean(axis=1) for b in program.batches]
     matrices = [program.rows.entries, *(batch.entries for batch in program.batches)]
     limits = np.hstack([program.rows.limits, *(batch.limits for batch in program.batches)])
     bounds = np.hstack([program.bounds, np.zeros((2, 1)), *(b.bounds for b in program.batches)])
     whole = Entries.join(
         *(
-            Entries.fixed(row_map[row], col_map[col], weight * size[source])
+            Entries.fixed(row_map[row], col_map[col], _size(weight) * size[source])
             for (row, col, source, weight), row_map, col_map, size in zip(
                 matrices, row_maps, col_maps, sizes, strict=True
             )
         ),
-        *(Entries.fixed(outputs + np.arange(limits.shape[1]), one, side) for side in limits),
+        *(Entries.fixed(outputs + np.arange(limits.shape[1]), one, _size(side)) for side in limits),
     )
     is_rigid = np.concatenate([program.integer, [True], *(b.integer for b in program.batches)])
     is_rigid[:one] |= not program.is_linear
-    row_unit, col_unit = _units(whole, rows, outputs, is_rigid, one, bounds)
+    row_unit, col_unit = _units(whole, rows, outputs, is_rigid, one, _size(bounds))
     if not program.is_linear:
         row_unit[0] = 1.0
 
@@ -82,6 +82,13 @@ def scaled(program: Program) -> tuple[Program, Units]:
     return result, units
 
 
+def _size(numbers: Floats) -> Floats:
+    """Magnitudes, with 0 for what rounding has left of a difference: small, and a few bits long."""
+    sizes = np.abs(numbers)
+    digits = np.frexp(np.minimum(sizes, 1.0))[0] * 2**10
+    return np.where((sizes < 1e-6) & (digits == np.round(digits)), 0.0, sizes)
+
+
 def _scaled_ties(program: Program, units: Units) -> Rows:
     entries, limits = program.ties
     if not len(entries.row):
@@ -108,7 +115,7 @@ def _units(
 ) -> tuple[Floats, Floats]:
     """Fit log|entry| to a row's part less a column's part. Integers keep the constant's unit."""
     matrix = matrix.where(np.isfinite(matrix.weight) & (matrix.weight != 0))
-    row, size = matrix.row, np.log2(np.abs(matrix.weight))
+    row, size = matrix.row, np.log2(matrix.weight)
     rigid, columns = is_rigid[matrix.col], len(is_rigid)
     col = np.where(rigid, one, matrix.col)
     # An output's constant says nothing about units: it can be shifted at will.
@@ -125,7 +132,7 @@ def _units(
     of_row = _mean(row, size + of_col[col], rows, weights * ~rigid)
     extents = (size - of_row[row])[rigid & flexible[row] & (row >= outputs)]
     with np.errstate(divide="ignore"):
-        reach = (np.log2(np.abs(bounds)) - of_col)[:, ~is_rigid]
+        reach = (np.log2(bounds) - of_col)[:, ~is_rigid]
     reach = reach[np.isfinite(reach)]
     quartiles = [np.sort(found)[len(found) // 4] for found in (extents, reach) if len(found)]
     free = of_col[~is_rigid]
@@ -140,4 +147,6 @@ def _units(
 
     relevance = np.where(matrix.col == one, 1e-9, np.where(rigid & (row >= outputs), 1e-4, 1.0))
     of_row = _mean(row, size + of_col[matrix.col], rows, weights / trust * relevance)
+    # A row with nothing in it but rounding gets the tolerance that solvers usually allow.
+    of_row[outputs:][np.bincount(row, minlength=rows)[outputs:] == 0] = 10
     return 2.0 ** np.round(of_row), 2.0**of_col

@@ -50,6 +50,14 @@ _UNIT_FREE = {
     "compl_inf_tol": 1e20,
 }
 
+# Tried in turn after a breakdown. Scenarios often repeat an equality, which makes steps singular.
+_REMEDIES: tuple[dict[str, Any], ...] = (
+    {},
+    {"dependency_detector": "mumps", "dependency_detection_with_rhs": "yes"},
+    {"mumps_scaling": 0, "mumps_permuting_scaling": 0, "mu_strategy": "adaptive", "tol": 1e-8},
+)
+_BREAKDOWNS = (TerminationCondition.internalSolverError, TerminationCondition.error)
+
 _CASADI_CONDITIONS = {
     "Solve_Succeeded": TerminationCondition.optimal,
     "Solved_To_Acceptable_Level": TerminationCondition.optimal,
@@ -107,11 +115,15 @@ def solve(
             written = _write(model, path)
         except InfeasibleConstraintException as error:
             return unsolved(NAME, TerminationCondition.infeasible, str(error), load_solutions)
-        options = {**_default_options(model, written), **options}
-        if executable:
-            answer = _run_executable(executable, path, options, tee)
-        else:
-            answer = _run_casadi(path, options, tee, written)
+        defaults = _default_options(model, written)
+        for remedy in _REMEDIES:
+            settings = {**defaults, **remedy, **options}
+            if executable:
+                answer = _run_executable(executable, path, settings, tee)
+            else:
+                answer = _run_casadi(path, settings, tee, written)
+            if answer.condition not in _BREAKDOWNS:
+                break
     if answer.condition != TerminationCondition.optimal:
         return unsolved(NAME, answer.condition, answer.message, load_solutions)
     results = new_results(NAME, answer.condition, answer.message)

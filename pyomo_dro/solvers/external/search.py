@@ -133,13 +133,17 @@ class Search:
                     return answer, level
                 found = self.copy.evaluation()
                 value = self._worst(found.losses) @ np.where(self.q > 0, found.losses, 0.0)
-                if value > level + 1e-6 * abs(level) or self._violated(found):
+                if self._violated(found):
+                    value = math.inf
+                if min(value, self.best.value if self.best else math.inf) > level + 1e-6 * abs(
+                    level
+                ):
                     return answer._replace(bound=-math.inf), -math.inf
             if self.box + 1 < len(BOXES):
                 self.box += 1
             elif "infeasible" in answer.ending and first.ending != "unbounded":
                 return Answer("infeasible"), level
-            elif first.ending == "unbounded" or (answer.ending == "solved" and not inside):
+            elif "unbounded" in first.ending or (answer.ending == "solved" and not inside):
                 raise UnboundedError(
                     f"Objective '{self.copy.problem.objective.name}' improves without limit. Add "
                     "the missing bound or constraint."
