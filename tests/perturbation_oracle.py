@@ -362,6 +362,7 @@ def check_shared_budget(seed):
         moves *= size / np.linalg.norm(moves, norm, axis=2).sum(axis=1)[:, None, None]
         worst = solution.worst_samples.to_numpy()
         assert np.linalg.norm(worst - case.data, norm, axis=1).sum() <= size + 1e-6
+        assert low - 1e-9 <= worst.min() and worst.max() <= high + 1e-9
         tried = np.clip(np.concatenate([[worst], case.data + moves]), low, high)
         means = case.losses(x, tried.reshape(-1, dim)).reshape(-1, n) @ q
         seen = means.max()

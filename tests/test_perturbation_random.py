@@ -75,6 +75,12 @@ def test_vertices_on_demand(seed, listed, monkeypatch):
     check_combined(seed, dim=3)
 
 
+@pytest.mark.parametrize("seed", [5007, 5019])
+def test_a_total_budget_on_large_recourse_stays_within_the_support(seed, monkeypatch):
+    monkeypatch.setattr(elimination, "MOST_VARIABLES", 0)
+    check_shared_budget(seed)
+
+
 def test_solve_takes_more_vertices_than_a_counterpart_lists():
     rng = np.random.default_rng(0)
     samples = rng.uniform(0, 2, size=(2, 16))

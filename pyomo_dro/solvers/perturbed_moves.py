@@ -56,13 +56,13 @@ class Adversary:
     effort: Effort
 
     def against_plan(self, plan: Plan, known: dict[int, Floats]) -> Floats:
-        """`known` holds the moves of some parts already, by the id of their `whole`."""
+        """`known` holds the moves of some parts already, by id."""
         region = plan.region
         moves = np.zeros((self.size, len(region.columns)), order="F") + region.anchor()
         for move, value in plan.pinned.items():
             moves[:, region.position[move]] = value
         for part in plan.parts:
-            found = known[id(part.whole)] if id(part.whole) in known else self.against(part)
+            found = known[id(part)] if id(part) in known else self.against(part)
             moves[:, [region.position[move] for move in part.region.columns]] = found
         return moves
 

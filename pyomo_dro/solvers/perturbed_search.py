@@ -71,7 +71,7 @@ class Search:
                 if proven and scored.value < (best.value if best else math.inf):
                     best = scored
                     gaps = zip(self.counterpart.gaps, moves, strict=True)
-                    self.worst = {id(gap.opened.part.whole): each for gap, each in gaps}
+                    self.worst = {id(gap.opened.part): each for gap, each in gaps}
                 if optimum.status != "optimal" or (proven and self._is_settled(scored, optimum)):
                     status = optimum.status
                     break
