@@ -136,6 +136,47 @@ def test_a_scenario_of_probability_zero_gets_no_weight_but_its_best_recourse(sen
     assert solution.weights.tolist() == pytest.approx([0, 1, 0])
 
 
+@senses
+@pytest.mark.ipopt
+@pytest.mark.parametrize("ball", [dro.KL(0.05), dro.CVaR(0.3), dro.TotalVariation(0.1)], ids=repr)
+def test_many_scenarios_that_trade_their_loss_against_an_expectation(sense, ball):
+    data = random_table(150, demand=(5, 15), price=(2, 6))
+    m = with_params(data)
+    m.x, m.bought, m.short = (pyo.Var(bounds=(0, 20)) for _ in range(3))
+    m.cover = pyo.Constraint(expr=m.x + m.bought + m.short >= m.demand)
+    m.service = pyo.Constraint(expr=m.short <= 1)
+    dro.declare_expectation(declared(m, data, 2 * m.x + m.price * m.bought, sense), m.service)
+    counterpart = pyo.TransformationFactory("dro.divergence").create_using(m, divergence=ball)
+    pyo.SolverFactory("dro.ipopt").solve(counterpart)
+    solution = dro.solve(m, ball)
+    assert solution.status == "optimal"
+    assert solution.value == pytest.approx(counterpart.dro.objective(), rel=2e-6)
+
+
+@senses
+@sizes
+def test_both_sides_of_an_expectation_share_one_recourse(sense, n):
+    data = random_table(n, gain=(1, 2))
+    m = with_params(data)
+    m.x, m.y = pyo.Var(bounds=(0, 1)), pyo.Var(bounds=(0, 4))
+    m.level = pyo.Constraint(expr=(3, m.y, 3.5))
+    dro.declare_expectation(declared(m, data, m.x + m.gain * m.y, sense), m.level)
+    cheapest = np.sort(data["gain"])[: n * 3 // 4]
+    assert sense * dro.solve(m).value == pytest.approx(4 * cheapest.sum() / n, rel=1e-6)
+
+
+@senses
+@sizes
+def test_an_endless_ray_does_not_make_an_infeasible_model_unbounded(sense, n):
+    data = random_table(n, need=(2, 3))
+    m = with_params(data)
+    m.x, m.y = pyo.Var(bounds=(0, 1)), pyo.Var()
+    m.enough = pyo.Constraint(expr=m.x >= m.need)
+    dro.declare_expectation(declared(m, data, m.x + m.y, sense), m.enough)
+    with pytest.raises(dro.InfeasibleError, match="enough"):
+        dro.solve(m, BALL)
+
+
 def test_shards_give_the_answer_of_one_batch(monkeypatch):
     model = farmer.build(farmer.synthetic(2000))
     whole = dro.solve(model, BALL)

@@ -143,7 +143,11 @@ class Search:
                 self.box += 1
             elif "infeasible" in answer.ending and first.ending != "unbounded":
                 return Answer("infeasible"), level
-            elif "unbounded" in first.ending or (answer.ending == "solved" and not inside):
+            elif (
+                first.ending == "unbounded"
+                or ("unbounded" in first.ending and self.best is not None)
+                or (answer.ending == "solved" and not inside)
+            ):
                 raise UnboundedError(
                     f"Objective '{self.copy.problem.objective.name}' improves without limit. Add "
                     "the missing bound or constraint."
