@@ -5,7 +5,7 @@ import pytest
 from benchmarks.differential.checks import run
 
 # Rounding that misled the scaling, breakdowns of HiGHS and Ipopt, and endless rays.
-HARD = [153, 504, 716, 915, 956, 1273, 1302, 1356, 1454, 1539, 1979]
+HARD = [153, 504, 716, 792, 915, 956, 1273, 1302, 1356, 1539, 1979, 2013, 2375, 2605, 2954]
 
 
 @pytest.mark.parametrize("seed", [*range(2, 58), *HARD])

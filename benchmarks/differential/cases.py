@@ -67,7 +67,7 @@ class Case:
     def is_recourse_coupled(self) -> bool:
         """Whether a scenario's best recourse depends on more than the decision and its own data."""
         terms = self.matrix[:, self.row_count + 1 :, self.first : -1]
-        return bool(terms.any() or len(self.ties) or self.moves)
+        return bool(terms.any() or len(self.ties) or (self.moves and self.data_in == "costs"))
 
     def rows_at(self, samples: Array) -> Array:
         return self.matrix[0] + np.tensordot(samples, self.matrix[1:], 1)

@@ -40,6 +40,11 @@ _OUTCOMES = {
     HighsModelStatus.kTimeLimit: Outcome.OUT_OF_TIME,
     HighsModelStatus.kInterrupt: Outcome.INTERRUPTED,
 }
+_NO_OPTIMUM = (
+    HighsModelStatus.kUnboundedOrInfeasible,
+    HighsModelStatus.kUnbounded,
+    HighsModelStatus.kInfeasible,
+)
 _RETRIES: tuple[dict[str, Any], ...] = (
     {"presolve": "off"},
     {"presolve": "off", "simplex_strategy": 4},
@@ -167,27 +172,37 @@ class LinearProgram:
         highs.setOptionValue("time_limit", highs.getRunTime() + seconds)
         outcome = self._run()
         for options in _RETRIES:
-            if outcome is not None:
-                return outcome
-            if (
-                highs.getModelStatus() == HighsModelStatus.kUnboundedOrInfeasible
-                and self.cost.any()
-            ):
-                return self._unbounded_or_infeasible()
-            usual = {name: highs.getOptionValue(name)[1] for name in options}
-            highs.clearSolver()
-            self.set_options(**options)
-            outcome = self._run()
-            self.set_options(**usual)
+            if outcome is not None or self._has_no_optimum:
+                break
+            outcome = self._run_afresh(options)
+        if outcome is None and not self._has_no_optimum:
+            # Simplex can break down on an unbounded LP. This gives a verdict, but no basis.
+            self._run_afresh({"presolve": "off", "solver": "ipm", "run_crossover": "off"})
+        if outcome is None and self._has_no_optimum:
+            return self._unbounded_or_infeasible()
         if outcome is None:
-            status = highs.modelStatusToString(highs.getModelStatus())
             raise SolverError(
-                f"HiGHS stopped with the status '{status}'. Rescale the model's largest and "
-                "smallest numbers, or pass another solver in solver=."
+                "HiGHS could not solve a linear program. Rescale the model's largest and smallest "
+                "numbers, or pass another solver in solver=."
             )
         return outcome
 
+    @property
+    def _has_no_optimum(self) -> bool:
+        return self.highs.getModelStatus() in _NO_OPTIMUM
+
+    def _run_afresh(self, options: dict[str, Any]) -> Outcome | None:
+        usual = {name: self.highs.getOptionValue(name)[1] for name in options}
+        self.highs.clearSolver()
+        self.set_options(**options)
+        try:
+            return self._run()
+        finally:
+            self.set_options(**usual)
+
     def _unbounded_or_infeasible(self) -> Outcome:
+        if not self.cost.any():
+            return Outcome.INFEASIBLE
         cost, columns = self.cost.copy(), np.arange(len(self.cost))
         self.set_cost(columns, np.zeros(len(cost)))
         outcome = self.solve()

@@ -36,7 +36,7 @@ def scaled(program: Program) -> tuple[Program, Units]:
         col_maps.append(np.append(np.arange(one + 1), columns + np.arange(len(batch.integer))))
         rows, columns = rows + batch.row_count, columns + len(batch.integer)
     sizes = [np.ones(1)]
-    sizes += [_size(b.values[:, :: b.size // 200 + 1]).mean(axis=1) for b in program.batches]
+    sizes += [_typical(b.values[:, :: b.size // 200 + 1]) for b in program.batches]
     matrices = [program.rows.entries, *(batch.entries for batch in program.batches)]
     limits = np.hstack([program.rows.limits, *(batch.limits for batch in program.batches)])
     bounds = np.hstack([program.bounds, np.zeros((2, 1)), *(b.bounds for b in program.batches)])
@@ -87,6 +87,13 @@ def _size(numbers: Floats) -> Floats:
     sizes = np.abs(numbers)
     digits = np.frexp(np.minimum(sizes, 1.0))[0] * 2**10
     return np.where((sizes < 1e-6) & (digits == np.round(digits)), 0.0, sizes)
+
+
+def _typical(table: Floats) -> Floats:
+    """Each row's median nonzero size, unless that is far below its mean."""
+    sizes = np.sort(_size(table), axis=1)
+    middle = sizes.shape[1] - 1 - np.count_nonzero(sizes, axis=1) // 2
+    return np.maximum(sizes[np.arange(len(sizes)), middle], sizes.mean(axis=1) / 2**30)
 
 
 def _scaled_ties(program: Program, units: Units) -> Rows:

@@ -50,13 +50,14 @@ _UNIT_FREE = {
     "compl_inf_tol": 1e20,
 }
 
-# Tried in turn after a breakdown. Scenarios often repeat an equality, which makes steps singular.
-_REMEDIES: tuple[dict[str, Any], ...] = (
-    {},
-    {"dependency_detector": "mumps", "dependency_detection_with_rhs": "yes"},
-    {"mumps_scaling": 0, "mumps_permuting_scaling": 0, "mu_strategy": "adaptive", "tol": 1e-8},
-)
+# Each is tried once, in turn, after one of its endings. Scenarios often repeat an equality, which
+# makes the steps singular; and a constraint that is tight throughout the ball leaves no interior.
 _BREAKDOWNS = (TerminationCondition.internalSolverError, TerminationCondition.error)
+_REMEDIES: tuple[tuple[Any, dict[str, Any]], ...] = (
+    (_BREAKDOWNS, {"dependency_detector": "mumps", "dependency_detection_with_rhs": "yes"}),
+    (_BREAKDOWNS, {"mumps_scaling": 0, "mumps_permuting_scaling": 0, "mu_strategy": "adaptive"}),
+    ((*_BREAKDOWNS, TerminationCondition.infeasible), {"bound_relax_factor": 1e-8, "tol": 1e-8}),
+)
 
 _CASADI_CONDITIONS = {
     "Solve_Succeeded": TerminationCondition.optimal,
@@ -116,14 +117,17 @@ def solve(
         except InfeasibleConstraintException as error:
             return unsolved(NAME, TerminationCondition.infeasible, str(error), load_solutions)
         defaults = _default_options(model, written)
-        for remedy in _REMEDIES:
+
+        def run(remedy: dict[str, Any]) -> _Answer:
             settings = {**defaults, **remedy, **options}
             if executable:
-                answer = _run_executable(executable, path, settings, tee)
-            else:
-                answer = _run_casadi(path, settings, tee, written)
-            if answer.condition not in _BREAKDOWNS:
-                break
+                return _run_executable(executable, path, settings, tee)
+            return _run_casadi(path, settings, tee, written)
+
+        answer = run({})
+        for endings, remedy in _REMEDIES:
+            if answer.condition in endings and remedy.keys() - options.keys():
+                answer = run(remedy)
     if answer.condition != TerminationCondition.optimal:
         return unsolved(NAME, answer.condition, answer.message, load_solutions)
     results = new_results(NAME, answer.condition, answer.message)

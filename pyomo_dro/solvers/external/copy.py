@@ -30,6 +30,9 @@ class Copy:
     def __init__(self, problem: Problem) -> None:
         written = stand_alone(problem)
         self.problem, self.written, self.model = problem, written, written.block
+        for variable in self.model.component_data_objects(pyo.Var):
+            if variable.fixed:  # or a solver takes the model for an integer one, and gives no duals
+                variable.domain = pyo.Reals
         self.cost = problem.sense * written.cost
         self.outcomes = written.outcomes if problem.sense > 0 else [-o for o in written.outcomes]
 

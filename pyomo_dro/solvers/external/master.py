@@ -17,7 +17,7 @@ from pyomo_dro.errors import InfeasibleError
 from pyomo_dro.scenarios.linear import is_constant
 from pyomo_dro.scenarios.problem import Expression
 from pyomo_dro.sets.ball import Divergence
-from pyomo_dro.solvers.external.copy import Copy, number_of, weighted
+from pyomo_dro.solvers.external.copy import Copy, degree_of, number_of, weighted
 from pyomo_dro.solvers.external.driver import Answer, Driver
 from pyomo_dro.transforms.divergence import Scale, write_robust
 
@@ -94,6 +94,8 @@ class Master:
             model.dual = pyo.Suffix(direction=pyo.Suffix.IMPORT)
             with copy.fixed(copy.integer), copy.workspace(self._rows(self.among)) as work:
                 objective = self.counterpart(None, [])(work)
+                if degree_of([objective]) == 0:
+                    return multipliers
                 if copy.solve(self.driver, objective, self.effort).ending == "solved":
                     for k, part in work.expectations.items():
                         prices = (model.dual.get(row, 0.0) for row in part.holds.values())

@@ -139,15 +139,14 @@ class Search:
                     level
                 ):
                     return answer._replace(bound=-math.inf), -math.inf
+            is_endless = first.ending == "unbounded" or (
+                first.ending == "infeasible or unbounded" and self.best is not None
+            )
             if self.box + 1 < len(BOXES):
                 self.box += 1
-            elif "infeasible" in answer.ending and first.ending != "unbounded":
+            elif "infeasible" in answer.ending and not is_endless:
                 return Answer("infeasible"), level
-            elif (
-                first.ending == "unbounded"
-                or ("unbounded" in first.ending and self.best is not None)
-                or (answer.ending == "solved" and not inside)
-            ):
+            elif is_endless or (answer.ending == "solved" and not inside):
                 raise UnboundedError(
                     f"Objective '{self.copy.problem.objective.name}' improves without limit. Add "
                     "the missing bound or constraint."
