@@ -61,6 +61,10 @@ class Affine:
 
     def jacobian(self, duals: Floats) -> Floats:
         """The slope of duals[:, i] @ rows_i(x) for each scenario: decisions x scenarios."""
+        if self.count == 1:
+            jacobian = self._by_source @ self.all_values
+            jacobian *= duals
+            return jacobian
         fixed, varying = self._scatter
         jacobian = fixed @ duals
         if len(self.varying.row):
@@ -72,6 +76,11 @@ class Affine:
         row, col, source, weight = self.entries
         terms = weight * duals[row] * self.all_values[source, scenario]
         return sums_by_group(col, terms, self.dimension + 1)[:-1]
+
+    @cached_property
+    def _by_source(self) -> sparse.csr_array:
+        _, col, source, weight = Entries.join(self.fixed, self.varying)
+        return sparse.csr_array((weight, (col, source)), (self.dimension, len(self.all_values)))
 
     @cached_property
     def _scatter(self) -> tuple[sparse.csr_array, sparse.csr_array]:

@@ -178,9 +178,10 @@ class BatchLoss:
         hessian = self.smooth.hessian(weights) if self.smooth else np.zeros((self.one,) * 2)
         if sensitivity is None:
             return hessian, np.zeros((self.one + 2,) * 2)
-        table = np.vstack([self.jacobian(x), np.ones(len(losses)), losses])
-        table *= np.sqrt(sensitivity)
-        return hessian, table @ table.T
+        root = np.sqrt(sensitivity)
+        slopes, others = self.jacobian(x) * root, np.array([root, root * losses])
+        mixed = slopes @ others.T
+        return hessian, np.block([[slopes @ slopes.T, mixed], [mixed.T, others @ others.T]])
 
     def static_rows(self, among: Bools) -> tuple[Rows, Ints]:
         if self.conditions is None or not among.any():
