@@ -19,7 +19,7 @@ from perturbation_oracle import (
 
 import pyomo_dro as dro
 from models import newsvendor
-from pyomo_dro.solvers import perturbed_moves
+from pyomo_dro.solvers.perturbed import moves as perturbed_moves
 from pyomo_dro.transforms.perturbation import elimination
 
 

@@ -40,15 +40,16 @@ class Oracle:
 
         self.highs = highs = highspy.Highs()
         highs.silent()
-        for name in ("primal", "dual", "mip"):
-            highs.setOptionValue(f"{name}_feasibility_tolerance", _TOLERANCE)
         for name, value in (
+            ("primal_feasibility_tolerance", _TOLERANCE),
+            ("dual_feasibility_tolerance", _TOLERANCE),
+            ("mip_feasibility_tolerance", 3 * _TOLERANCE),
             ("mip_rel_gap", 0.0),
+            ("mip_heuristic_run_feasibility_jump", False),
             ("presolve", "off"),
             ("small_matrix_value", 1e-12),
         ):
             highs.setOptionValue(name, value)
-        highs.setOptionValue("mip_heuristic_run_feasibility_jump", False)
         highs.addVars(self.t + 1, np.full(self.t + 1, -np.inf), np.full(self.t + 1, np.inf))
         for row, rows in enumerate(case.rows_at(self.points.samples).swapaxes(0, 1)):
             if row < case.row_count:

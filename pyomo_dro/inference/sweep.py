@@ -98,7 +98,7 @@ def _tolerance_for(problem: Problem, found: Optimum) -> float:
 def _perturbed(
     problem: Problem, perturbation: Any, ball: Any, effort: Effort, solver: Any
 ) -> Point:
-    from pyomo_dro.solvers.perturbed import solve_perturbed
+    from pyomo_dro.solvers.perturbed.solve import solve_perturbed
 
     compiled = partial(optimizer_for, solver=solver)
     found = finished(solve_perturbed(problem, perturbation, ball, effort, compiled, load=False))

@@ -47,7 +47,7 @@ def solve(
             divergence = checked_divergence(divergence).sized(problem.sample_size)
         choose = partial(optimizer_for, solver=solver, client=client)
         if perturbation is not None:
-            from pyomo_dro.solvers.perturbed import solve_perturbed
+            from pyomo_dro.solvers.perturbed.solve import solve_perturbed
 
             solution = solve_perturbed(problem, perturbation, divergence, effort, choose)
         else:

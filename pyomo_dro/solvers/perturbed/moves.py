@@ -13,9 +13,9 @@ from pyomo_dro.arrays import Floats
 from pyomo_dro.engine.optimizer import Effort
 from pyomo_dro.scenarios.problem import Problem
 from pyomo_dro.sets.perturbation_regions import Region
-from pyomo_dro.solvers.perturbed_costs import CostMoves, worst_alone
-from pyomo_dro.solvers.perturbed_points import OptimizerFor, at_points, without_first_stage
-from pyomo_dro.solvers.perturbed_vertex import prove_worst_vertex, sheet_of
+from pyomo_dro.solvers.perturbed.costs import CostMoves, worst_alone
+from pyomo_dro.solvers.perturbed.points import OptimizerFor, at_points, without_first_stage
+from pyomo_dro.solvers.perturbed.vertex import prove_worst_vertex, sheet_of
 from pyomo_dro.transforms.perturbation.forms import (
     Atom,
     Form,

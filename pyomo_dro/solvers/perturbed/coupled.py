@@ -10,9 +10,9 @@ from pyomo_dro.arrays import Floats
 from pyomo_dro.engine.optimizer import Optimum
 from pyomo_dro.scenarios.problem import Problem
 from pyomo_dro.sets.perturbation_base import ColumnLimits, Transport
-from pyomo_dro.solvers.perturbed_costs import CostMoves, worst_together
-from pyomo_dro.solvers.perturbed_points import worst_weights
-from pyomo_dro.solvers.perturbed_search import Search
+from pyomo_dro.solvers.perturbed.costs import CostMoves, worst_together
+from pyomo_dro.solvers.perturbed.points import worst_weights
+from pyomo_dro.solvers.perturbed.search import Search
 from pyomo_dro.transforms.perturbation.parts import joined
 from pyomo_dro.transforms.perturbation.recourse import is_linear
 

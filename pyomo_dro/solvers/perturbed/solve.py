@@ -25,9 +25,9 @@ from pyomo_dro.sets.ball import Divergence
 from pyomo_dro.sets.perturbation_base import Mixture, Perturbation, Transport
 from pyomo_dro.sets.perturbations import Shrunk
 from pyomo_dro.solvers import solution as solutions
-from pyomo_dro.solvers.perturbed_coupled import moved, shared_moves
-from pyomo_dro.solvers.perturbed_points import OptimizerFor, worst_weights
-from pyomo_dro.solvers.perturbed_search import Search
+from pyomo_dro.solvers.perturbed.coupled import moved, shared_moves
+from pyomo_dro.solvers.perturbed.points import OptimizerFor, worst_weights
+from pyomo_dro.solvers.perturbed.search import Search
 from pyomo_dro.solvers.solution import Solution, solution_of
 from pyomo_dro.transforms.perturbation import Rewriter
 

@@ -1,0 +1,1 @@
+"""Solves under a perturbation, and finds where each sample moves."""
