@@ -145,7 +145,13 @@ class Search:
                 for sign in (1.0, -1.0):
                     pairs = zip(regions, axes, strict=True)
                     self._add([r.argmax(sign * (2 * a[k % len(a)][None] - 1e-3)) for r, a in pairs])
+        try:
             return self._minimise(None)
+        except UnboundedError as error:
+            raise UnboundedError(
+                "The set has too many vertices to list, and against those tried the objective has "
+                f"no limit. If others would give it one, bound the first-stage variables. {error}"
+            ) from None
 
     def _is_settled(self, scored: Optimum, optimum: Optimum) -> bool:
         gap = relative_gap(scored.value, optimum.value, optimum.losses, optimum.weights)
