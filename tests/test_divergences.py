@@ -42,6 +42,23 @@ def test_chi_square_is_not_mean_plus_deviation_once_a_weight_is_clipped():
     assert case.weights[0] == 0
 
 
+def test_the_misprinted_formulas_give_other_values():
+    class QuarterOfChiSquare(dro.Divergence):
+        def f(self, t):
+            return (t - 1) ** 2 / 4
+
+    def formula_17(share_of_eta):
+        def dual(eta):
+            return share_of_eta * eta + np.sqrt(1.2 * Q @ np.maximum(LOSSES - eta, 0) ** 2)
+
+        return minimize_scalar(dual, bounds=(-20, 20), options={"xatol": 1e-10}).fun
+
+    printed_16 = dro.worst_case(LOSSES, QuarterOfChiSquare(0.2), Q)
+    assert printed_16.value == pytest.approx(4.484675, abs=1e-6)
+    assert formula_17(1) == pytest.approx(dro.worst_case(LOSSES, dro.ChiSquare(0.2), Q).value)
+    assert formula_17(0.5) == pytest.approx(3.292055, abs=1e-6)
+
+
 def test_cvar_averages_the_tail():
     assert dro.worst_case(range(1, 11), dro.CVaR(tail=0.2)).value == pytest.approx(9.5)
 

@@ -56,7 +56,9 @@ class Recourse:
             for i in scenarios.tolist():
                 self._keep_terms(work.rows, i)
             if not all(variable.fixed for variable in copy.variables):
-                copy.solve(self.driver, self._total(scenarios, None), effort)
+                answer = copy.solve(self.driver, self._total(scenarios, None), effort)
+                if answer.ending == "unbounded":
+                    raise _unbounded("some scenario")
         worse = copy.evaluation().losses > before.losses
         copy.move_to(np.where((copy.owners >= 0) & worse[copy.owners], point, copy.point()))
         return copy.evaluation()
@@ -97,7 +99,10 @@ class Recourse:
             return
         if answer.ending == "failed":
             raise self.driver.no_answer(answer.message)
-        raise UnboundedError(
-            f"The recourse of scenario {self.copy.problem.labels[scenario[0]]} improves without "
-            "limit. Add the missing bound or constraint."
-        )
+        raise _unbounded(f"scenario {self.copy.problem.labels[scenario[0]]}")
+
+
+def _unbounded(where: str) -> UnboundedError:
+    return UnboundedError(
+        f"The recourse of {where} improves without limit. Add the missing bound or constraint."
+    )
