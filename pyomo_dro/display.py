@@ -181,7 +181,10 @@ def _cells(
     table: pd.Series | pd.DataFrame, rows: int | None
 ) -> tuple[list[str], list[list[str]], str]:
     """The header (none for a Series), the first rows, and a line on those left out."""
-    shown = pd.DataFrame(table.iloc[:rows])
+    listed = table
+    if isinstance(table, pd.Series) and rows is not None and len(table) > rows:
+        listed = table[table != 0]  # a long decision is mostly zeros, which would hide the rest
+    shown = pd.DataFrame(listed.iloc[:rows])
     body = [
         [_short_label(label), *map(text_of, values)]
         for label, *values in shown.itertuples(name=None)
@@ -190,8 +193,9 @@ def _cells(
     if isinstance(table, pd.DataFrame):
         corner = label_text(tuple(name for name in table.index.names if name is not None))
         header = [corner, *map(label_text, table.columns)]
-    more = len(table) - len(shown)
-    return header, body, f"... and {more:,} more" if more else ""
+    more, zeros = len(listed) - len(shown), len(table) - len(listed)
+    counts = [f"{more:,} more"] * bool(more) + [f"{zeros:,} equal to 0"] * bool(zeros)
+    return header, body, "... and " + ", and ".join(counts) if counts else ""
 
 
 def _short_label(label: object) -> str:

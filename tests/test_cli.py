@@ -319,3 +319,30 @@ def test_report(run):
     for part in ["bake[cake]", "confidence interval", "new samples (30)", "cross-validation"]:
         assert part in page
     assert "<p>No " not in page
+
+
+def test_an_interrupted_report_keeps_what_it_has(run, monkeypatch):
+    def interrupt(*_, **__):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(dro, "confidence_interval", interrupt)
+    monkeypatch.setattr(cli.commands, "PATIENCE", -1)
+    assert "Working out the confidence interval" in run("report --data demand.csv --train 90", 130)
+    page = Path("report.html").read_text(encoding="utf-8")
+    for part in ["bake[cake]", "new samples (30)", "No frontier: interrupted"]:
+        assert part in page
+
+
+def test_the_starter_needs_no_extra(run):
+    extras = ["pint", "matplotlib", "casadi", "openpyxl", "pyarrow", "dask", "distributed"]
+    code = f"""
+import sys
+from importlib.machinery import PathFinder
+find = PathFinder.find_spec
+PathFinder.find_spec = lambda name, *rest: None if name in {extras} else find(name, *rest)
+from pyomo_dro.reports.cli import main
+sys.exit(main(["solve", "--no-interval"]) or main(["export"]))
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert Path("counterpart.nl").stat().st_size > 0

@@ -122,6 +122,13 @@ def test_labels_and_data_keep_their_kind(read):
     assert read(",0,1\n0,5,6\n1,7,8\n").to_dict("list") == {"0": [5, 7], "1": [6, 8]}
 
 
+def test_columns_may_be_numbered_beside_a_named_label(read):
+    hours = read("Date,1,2\n2025-01-01,5,6\n2025-01-02,7,8\n")
+    assert hours.to_dict("list") == {"1": [5, 7], "2": [6, 8]}
+    with pytest.raises(dro.DataError, match="header=0"):
+        read("day,1,2\nnight,5,6\n")
+
+
 def test_the_mark_may_show_only_late(read):
     for separator, value in [(",", "2.5"), (";", "2,5"), (";", "2.5")]:
         samples = read(f"a{separator}b\n" + f"7{separator}1\n" * 300 + f"7{separator}{value}\n")

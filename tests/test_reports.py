@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 
 import pyomo_dro as dro
 from models.newsvendor import build, synthetic
-from pyomo_dro.display import Result, plain, text_of
+from pyomo_dro.display import Result, plain, text_of, text_table
 from pyomo_dro.reports import page
 
 NAMES = ["<b>x</b>", "=1+1", r"$\oops{$"]
@@ -104,6 +104,14 @@ def test_a_long_summary_is_cut():
     solution = dro.solve(build(synthetic(10, 30)))
     assert "and 18 more" in str(solution)
     assert "item30" in solution.summary(None)
+
+
+def test_zeros_do_not_crowd_out_a_long_decision():
+    decision = pd.Series([0, 0, 0, 1, 0, 2, 3], index=list("abcdefg"))
+    assert text_table(decision, 3) == "d  1\nf  2\ng  3\n... and 4 equal to 0"
+    assert text_table(decision, 2).endswith("... and 1 more, and 4 equal to 0")
+    assert text_table(0 * decision, 3) == "... and 7 equal to 0"
+    assert len(text_table(decision, 7).splitlines()) == 7
 
 
 def test_the_report_stands_alone_and_keeps_text(results, model, tmp_path):

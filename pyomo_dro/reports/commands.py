@@ -50,6 +50,8 @@ def solve(job: Job) -> None:
     sets, start = job.sets(), time.monotonic()
     solution = _solved(job, *sets)
     job.show(solution, solution.decision)
+    if len(solution.decision) > ROWS and not job.options.json and job.options.output is None:
+        job.tell("--output decision.csv writes the whole decision.")
     if not job.options.json and not job.options.no_interval and job.status not in CUT_SHORT:
         if time.monotonic() - start > PATIENCE:
             job.tell("The interval takes several more solves. --no-interval leaves it out.")
@@ -101,23 +103,31 @@ def coverage(job: Job) -> None:
 
 def report(job: Job) -> None:
     """write the decision, the interval and the plots to one HTML page"""
-    target, options = job.target(PAGE_SUFFIXES), job.options
+    target, options, start = job.target(PAGE_SUFFIXES), job.options, time.monotonic()
     model, held_out = job.model, job.held_out
     tuning = _tuning(job) if options.tune else None
     sets = job.sets() if tuning is None else (tuning.divergence, tuning.perturbation)
     solution = _solved(job, *sets)
     steps: dict[str, Callable[[], Any]] = {}
+    if held_out is not None:
+        steps["held-out score"] = lambda: _performance(job, held_out, solution)
     if job.status not in CUT_SHORT and not options.no_interval:
         steps["confidence interval"] = lambda: _interval(job)
         steps["profile"] = lambda: dro.profile(model, **job.given("block_length", *EFFORT))
-    if held_out is not None:
-        steps["held-out score"] = lambda: _performance(job, held_out, solution)
     if job.status not in CUT_SHORT and not options.no_frontier:
         varied = (sets[0], solution.perturbation) if tuning is None else _varied_sets(job)
         steps["frontier"] = lambda: dro.frontier(
             model, *varied, samples=held_out, **job.given(*SWEEP)
         )
-    parts = [solution, *(_attempt(name, step) for name, step in steps.items())]
+    parts = [solution]
+    try:
+        for name, step in steps.items():
+            if time.monotonic() - start > PATIENCE:
+                job.tell(f"Working out the {name}. Ctrl-C writes the page without it.")
+            parts.append(_attempt(name, step))
+    except KeyboardInterrupt:
+        job.status = "interrupted"
+        parts += [f"No {name}: interrupted." for name in list(steps)[len(parts) - 1 :]]
     for remark in write_page(target, [*parts, tuning] if tuning else parts, model):
         job.tell(remark)
     job.wrote([target])

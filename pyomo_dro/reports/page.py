@@ -42,7 +42,7 @@ section { display: flex; flex-wrap: wrap; gap: 1rem 2.5rem; align-items: flex-st
 .result p { width: 0; min-width: min(100%, 42rem); }
 .plots { flex: 1 1 26rem; max-width: 36rem; }
 img { width: 100%; margin-bottom: 0.75rem; }
-table { display: block; max-width: 100%; max-height: 30rem; width: fit-content; overflow: auto;
+table { display: block; max-width: 100%; max-height: 42rem; width: fit-content; overflow: auto;
         border-collapse: collapse; font-size: 0.95rem; font-variant-numeric: tabular-nums; }
 th, td { padding: 0.15rem 0.75rem; text-align: right; white-space: nowrap; }
 th:first-child { text-align: left; }

@@ -65,7 +65,8 @@ def plot_outcomes(result: Solution | Performance, *, ax: Axes | None = None) -> 
 
     if isinstance(result, Solution):
         name = "nominal" if result.perturbation is None else "moved samples"
-        histogram(nominal, fill=True, color=NOMINAL, alpha=0.35, label=name)
+        colour = NOMINAL if result.perturbation is None else NEUTRAL
+        histogram(nominal, fill=True, color=colour, alpha=0.35, label=name)
         _mark(ax, result.nominal, "nominal mean", NOMINAL)
         if result.divergence is not None:
             histogram(result.weights.to_numpy(), color=WORST, linewidth=1.6, label="worst case")

@@ -18,6 +18,8 @@ from pyomo_dro.scenarios.file_numbers import is_missing, is_number, proven_mark
 HEAD = 100  # rows that are enough to tell the layout
 SEPARATORS = "\t;|, "
 EMPTY_CELL = "the cell is empty, or has no value. Fill it in, or delete the row"
+# Above the labels, these make a row of numbers a header. pandas leaves that corner empty.
+CORNERS = ("", "date", "timestamp", "scenario", "sample", "id")
 
 Rows = list[list[str]]
 
@@ -153,10 +155,8 @@ def _find_header(rows: Rows) -> int | None:
         if 2 * len(filled) <= len(cells):
             continue
         if all(map(is_number, filled)):
-            # pandas writes an empty corner, and then 0, 1, 2 for columns that have no names.
-            corner = (
-                not row[0] and judged[0] == 1 and all(any(later[:1]) for later in rows[number:-1])
-            )
+            labelled = judged[0] == 1 and all(any(later[:1]) for later in rows[number:-1])
+            corner = labelled and row[0].casefold() in CORNERS
             return found or (number if corner else None)
         words = not any(is_number(cell) or is_missing(cell) for cell in filled)
         above = rows[number - 2]

@@ -16,7 +16,7 @@ import numpy as np
 from pyomo.core import Any as AnyIndex
 from pyomo.core import Block, Constraint, ConstraintList, Objective, Var, log, quicksum, value
 from pyomo.core.base.expression import ScalarExpression
-from pyomo.core.base.units_container import UnitsError, units
+from pyomo.core.base.units_container import PyomoUnitsContainer, UnitsError, units
 
 from pyomo_dro.arrays import Floats
 from pyomo_dro.errors import InfeasibleError
@@ -142,7 +142,8 @@ def settle_duals(block: Any, divergence: Divergence, q: Floats) -> None:
 
 def _unit(terms: list[Expression]) -> Any:
     """The terms' physical unit; 1 if they have none."""
-    if units._pint_registry is None:  # no model has units, and asking would load pint
+    # `units` takes this class at its first use. Before that, any attribute of it imports pint.
+    if type(units) is not PyomoUnitsContainer:
         return 1
     term = next((term for term in terms if not isinstance(term, int | float)), 0.0)
     try:
