@@ -160,7 +160,7 @@ def lands():
     return Case(model, lambda rng, n: {"rhs": 0.04 * rng.integers(100, size=(n, 3))}, 225.6294)
 
 
-# The interval's constants were chosen on problems of these kinds.
+# The interval's constants and its search were developed on problems of these kinds.
 TUNED = {
     "portfolio": long_short_portfolio,
     "weak_portfolio": partial(long_short_portfolio, signal=0.1),
@@ -171,6 +171,7 @@ TUNED = {
     "cvar_t5": partial(cvar_mixture, 5),
     "tied_assets": tied_assets,
     "one_skewed_item": partial(lognormal_newsvendor, 1),
+    "cash_or_risk": cash_or_risk,
 }
 # These played no part in that choice.
 UNSEEN = {
@@ -180,6 +181,5 @@ UNSEEN = {
     "restaurant": lambda: Case(newsvendor.build(pd.read_csv(outside("restaurant_demand.csv")))),
     "ar1_portfolio": partial(long_short_portfolio, persistence=0.6),
     "ar1_cvar": persistent_cvar,
-    "cash_or_risk": cash_or_risk,
 }
 PROBLEMS = TUNED | UNSEEN

@@ -73,6 +73,16 @@ def test_l_n_is_the_minimum_that_enumeration_finds():
         assert dro.confidence_interval(newsvendor(sample)).l_n == pytest.approx(least, rel=1e-6)
 
 
+@senses
+def test_the_search_leaves_a_decision_whose_loss_never_varies(sense):
+    for seed in range(10):
+        noise = np.random.default_rng(seed).normal(size=100)
+        risky = 0.15 + (noise - noise.mean()) / noise.std()  # 1.5 standard errors behind cash
+        ci = dro.confidence_interval(mix(np.column_stack([np.zeros(100), risky]), sense))
+        least = dro.best_case(risky, USUAL).value
+        assert least < 0 and as_losses(sense, ci.l_n, ci.u_n)[0] == pytest.approx(least)
+
+
 def test_u_n_is_the_robust_optimum_and_no_value_changes():
     model = newsvendor(demand())
     ci = dro.confidence_interval(model)

@@ -14,6 +14,7 @@ from pyomo.core.base.block import BlockData
 
 from pyomo_dro.arrays import Ints, positions_by_group
 from pyomo_dro.display import Result
+from pyomo_dro.engine.threads import releasing_highs
 from pyomo_dro.errors import InfeasibleError, OptionError, UnboundedError, UnsupportedError
 from pyomo_dro.inference.calibration import tail_of, whole_number
 from pyomo_dro.inference.fitting import Fitter, subject_of
@@ -64,6 +65,7 @@ class Coverage(Result):
         return self.table.copy()
 
 
+@releasing_highs()
 def coverage(
     model: Any,
     sampler: Callable[[np.random.Generator, int], Any] | None = None,

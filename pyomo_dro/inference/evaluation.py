@@ -12,6 +12,7 @@ import pandas as pd
 
 from pyomo_dro.arrays import Floats
 from pyomo_dro.display import Result
+from pyomo_dro.engine.threads import releasing_highs
 from pyomo_dro.errors import InfeasibleError
 from pyomo_dro.inference.bounds import Bounds
 from pyomo_dro.inference.calibration import (
@@ -102,6 +103,7 @@ class Performance(Result):
         return self.outcomes.to_frame().assign(probability=self.probabilities.to_numpy())
 
 
+@releasing_highs()
 def evaluate(
     model: Model,
     samples: Any = None,
@@ -198,6 +200,7 @@ class OptimalityGap(Result):
         return pd.DataFrame(row, index=["gap"])
 
 
+@releasing_highs()
 def optimality_gap(
     model: Model,
     samples: Any = None,

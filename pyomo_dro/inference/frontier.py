@@ -9,6 +9,7 @@ import pandas as pd
 
 from pyomo_dro.arrays import Floats
 from pyomo_dro.display import Result
+from pyomo_dro.engine.threads import releasing_highs
 from pyomo_dro.errors import InfeasibleError, UnboundedError
 from pyomo_dro.inference.parallel import counted
 from pyomo_dro.inference.scoring import Scorer, decision_vector, expectation_levels, summarise
@@ -51,6 +52,7 @@ class Frontier(Result):
         return self.table.copy()
 
 
+@releasing_highs()
 def frontier(
     model: Model,
     divergence: Divergence | None = None,

@@ -9,6 +9,7 @@ from typing import Any
 import pandas as pd
 
 from pyomo_dro.display import Result, text_of
+from pyomo_dro.engine.threads import releasing_highs
 from pyomo_dro.inference.bounds import Bounds
 from pyomo_dro.inference.calibration import (
     FEW,
@@ -116,6 +117,7 @@ class ConfidenceInterval(Result):
         return pd.DataFrame(rows, index=methods, columns=["lower", "upper"])
 
 
+@releasing_highs()
 def confidence_interval(
     model: Model,
     confidence: float = 0.95,

@@ -13,6 +13,7 @@ from pyomo.core.base.block import BlockData
 
 from pyomo_dro.arrays import Floats
 from pyomo_dro.display import Result
+from pyomo_dro.engine.threads import releasing_highs
 from pyomo_dro.errors import DataError, OptionError
 from pyomo_dro.inference.bounds import Bounds
 from pyomo_dro.inference.calibration import normal_quantile, sample_size_of, spread, supported
@@ -71,6 +72,7 @@ class Profile(Result):
         return pd.DataFrame(columns, pd.Index(thetas, name="theta", tupleize_cols=False))
 
 
+@releasing_highs()
 def profile(
     model: Any,
     theta: Any = None,

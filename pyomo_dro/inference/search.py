@@ -19,6 +19,7 @@ MOST_STEPS = 200
 SMALL = 60  # samples; up to here every start is followed, and beyond it only one that leads
 LOOSE = 20  # times the rough tolerance, for a start that only has to find another decision
 FEWEST_STARTS = 3
+FLAT_STARTS = 20
 LEADERS = 4
 
 
@@ -77,8 +78,7 @@ class Search:
             return End(-math.inf, "proven")
         proven = settled and fitter.statuses == {"optimal"}
         # A decision whose loss never varies says nothing about how far the value could fall.
-        varying = (fit for fit in run.leaders if np.ptp(fit.losses) > FINEST * fitter.scale)
-        telling = next(varying, run.best)
+        telling = next(filter(self._varies, run.leaders), run.best)
         return End(run.best.value, "proven" if proven else "local", telling)
 
     def _explore(self, run: _Descents) -> None:
@@ -96,6 +96,14 @@ class Search:
                 run.start(run.ball.worst(run.best.losses, q).weights)
             else:
                 run.start(scattered(0.98 * run.best.weights + 0.02 * q, (1, 1, 0.5)[k % 3], rng))
+        # A loss that never varies, as from doing nothing, gives the alternation no direction.
+        for _ in range(FLAT_STARTS if self.starts else 0):
+            if self._varies(run.best):
+                break
+            run.start(scattered(q, 4, rng))
+
+    def _varies(self, fit: Fit) -> bool:
+        return bool(np.ptp(fit.losses) > FINEST * self.fitter.scale)
 
 
 class _Descents:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from pyomo_dro.engine.threads import releasing_highs
 from pyomo_dro.errors import InfeasibleError, UnboundedError
 from pyomo_dro.inference.calibration import normal_quantile, tail_of, whole_number
 from pyomo_dro.inference.fitting import Fitter, subject_of
@@ -18,6 +19,7 @@ DRAWS = 100_000
 WORSE = 3.0  # standard errors behind the sample optimum that rule a decision out
 
 
+@releasing_highs()
 def simulated_rho(
     model: Model,
     confidence: float = 0.95,

@@ -14,6 +14,7 @@ import pandas as pd
 from pyomo_dro.arrays import Floats
 from pyomo_dro.display import Result, text_of
 from pyomo_dro.engine.optimizer import Evaluation
+from pyomo_dro.engine.threads import releasing_highs
 from pyomo_dro.errors import (
     DataError,
     InfeasibleError,
@@ -88,6 +89,7 @@ class Tuning(Result):
         return self.table.copy()
 
 
+@releasing_highs()
 def tune(
     model: Model,
     divergence: Divergence | None = None,
