@@ -142,7 +142,7 @@ class Engine:
         except OutOfTime:
             search.stopped = "time_limit"
         except KeyboardInterrupt:
-            if search.best is None:
+            if search.best is None or search.is_closed:  # "optimal" would hide the Ctrl-C
                 raise
             search.stopped = "interrupted"
 

@@ -14,7 +14,10 @@ QUIET_SECONDS = 1.0
 
 def is_watched() -> bool:
     """Whether a person is at a terminal or in a notebook."""
-    return "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+    try:
+        return "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+    except ValueError:  # a Pyomo solver in another thread has put a stream there, and closed it
+        return False
 
 
 @contextmanager

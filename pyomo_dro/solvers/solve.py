@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 from pyomo_dro.engine.optimizer import Effort
+from pyomo_dro.engine.threads import releasing_highs
 from pyomo_dro.errors import OptionError
 from pyomo_dro.scenarios.declaration import record_of
 from pyomo_dro.scenarios.describe import describe
@@ -21,6 +22,7 @@ from pyomo_dro.solvers.progress import gap_bar
 from pyomo_dro.solvers.solution import Solution, load, solution_of
 
 
+@releasing_highs()
 def solve(
     model: Model,
     divergence: Divergence | None = None,

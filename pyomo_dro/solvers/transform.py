@@ -7,6 +7,7 @@ from typing import Any
 from pyomo.common.gc_manager import PauseGC
 from pyomo.core import Block
 
+from pyomo_dro.engine.threads import releasing_highs
 from pyomo_dro.errors import ModelError
 from pyomo_dro.scenarios.declaration import Applied, record_of
 from pyomo_dro.scenarios.describe import describe
@@ -21,6 +22,7 @@ from pyomo_dro.transforms.perturbation.frozen import guard, is_stale
 from pyomo_dro.transforms.write_out import as_problem, write_out
 
 
+@releasing_highs()
 def apply_set(model: Model, kind: str, given: Any) -> None:
     """Apply a "divergence" or a "perturbation", beside any set of the other kind."""
     applied = record_of(model).applied

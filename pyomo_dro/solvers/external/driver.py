@@ -8,6 +8,7 @@ import subprocess
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import pyomo.environ as pyo
@@ -181,6 +182,8 @@ def _tidy(solver: Any) -> Iterator[None]:
     finally:
         while TempfileManager.pop() is not mine:  # a solver that fails leaves its own on top
             pass
+        if solution_file := vars(solver).get("_soln_file"):  # Pyomo keeps one that it cannot read
+            Path(solution_file).unlink(missing_ok=True)
         if wrapped:
             for name in set(solver.options) - set(options):
                 del solver.options[name]
