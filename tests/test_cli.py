@@ -335,14 +335,15 @@ def test_an_interrupted_report_keeps_what_it_has(run, monkeypatch):
 
 def test_the_starter_needs_no_extra(run):
     extras = ["pint", "matplotlib", "casadi", "openpyxl", "pyarrow", "dask", "distributed"]
+    linear = ["export", "--perturbation", "box", "--eps", "2", "--output", "box.lp"]
     code = f"""
 import sys
 from importlib.machinery import PathFinder
 find = PathFinder.find_spec
 PathFinder.find_spec = lambda name, *rest: None if name in {extras} else find(name, *rest)
 from pyomo_dro.reports.cli import main
-sys.exit(main(["solve", "--no-interval"]) or main(["export"]))
+sys.exit(main(["solve", "--no-interval"]) or main(["export"]) or main({linear}))
 """
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+    assert (done.returncode, done.stderr) == (0, "")
     assert Path("counterpart.nl").stat().st_size > 0

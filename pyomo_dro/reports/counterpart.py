@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from pyomo.core import Constraint, Objective, TransformationFactory
+from pyomo.opt import ProblemFormat
 
 from pyomo_dro.errors import UnsupportedError
 from pyomo_dro.reports.output import whole_file
@@ -15,7 +16,8 @@ from pyomo_dro.scenarios.declaration import record_of
 from pyomo_dro.scenarios.problem import Model
 from pyomo_dro.sets.divergences import TotalVariation
 
-SUFFIXES = (".nl", ".lp", ".mps")
+FORMATS = {".nl": ProblemFormat.nl, ".lp": ProblemFormat.cpxlp, ".mps": ProblemFormat.mps}
+SUFFIXES = tuple(FORMATS)
 
 
 def write_counterpart(model: Model, divergence: Any, perturbation: Any, target: Path) -> None:
@@ -36,7 +38,7 @@ def write_counterpart(model: Model, divergence: Any, perturbation: Any, target: 
                 )
     naming = {"symbolic_solver_labels": True} if suffix == ".nl" else {"labeler": _Names()}
     with whole_file(target) as draft:
-        model.write(str(draft), format=suffix[1:], io_options=naming)
+        model.write(str(draft), format=FORMATS[suffix], io_options=naming)
 
 
 class _Names:

@@ -140,7 +140,8 @@ def _column_order(name: str, indices: list[Any], headers: pd.Index) -> list[int]
         if len(found) != 1:
             raise DataError(
                 f"Column {header!r} is not an index of Param '{name}', which has {indices[:10]}. "
-                "Rename or drop it, or make it the table's index if it labels the rows."
+                "Rename or drop it, or make it the table's index if it labels the rows. To match "
+                "the columns by position, pass table.to_numpy()."
             )
         order.append(found[0])
     if missing := sorted(set(range(len(indices))) - set(order)):

@@ -111,6 +111,8 @@ class Solution(Result):
 
     def notes(self) -> list[str]:
         notes = [_STATUS_NOTES[self.status]] if self.status in _STATUS_NOTES else []
+        if not self.exact and not notes:
+            notes.append("The value is a safe bound: the true worst case may be milder.")
         if self.is_robust:
             margin = abs(self.value - self.nominal)
             share = f" ({margin / abs(self.nominal):.1%})" if self.nominal else ""
