@@ -2,23 +2,18 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from pyomo.common.numeric_types import native_types
 from pyomo.core import base
-from pyomo.core.expr.relational_expr import EqualityExpression, RangedExpression
 
 from pyomo_dro.arrays import Ints
 from pyomo_dro.errors import ModelError
 from pyomo_dro.scenarios.declaration import Record
-from pyomo_dro.scenarios.linear import LinearRows, ids_of, is_constant
+from pyomo_dro.scenarios.linear import LinearRows, ids_of
 from pyomo_dro.scenarios.problem import Expression, Model, Row, Variable
-from pyomo_dro.scenarios.values import evaluate
 
 # Components that say nothing about what is feasible.
 _HARMLESS = {
@@ -129,32 +124,3 @@ def _only(objectives: list[Any]) -> Any:
             f"The model has {len(objectives)} active objectives ({names}). Deactivate all but one."
         )
     return objectives[0]
-
-
-def body_and_limits(
-    row: Row, live: bool, is_number: Callable[[Expression], bool] = is_constant
-) -> tuple[Expression, float, float]:
-    """lower <= body <= upper. A side that is not a number, or must stay live, joins the body."""
-    relation = row.expr
-    if isinstance(relation, RangedExpression):
-        lower, body, upper = relation.args
-        if not all(side is None or is_number(side) for side in (lower, upper)):
-            raise ModelError(
-                f"Expectation '{row.name}' is a range whose limits are not fixed numbers. Write it "
-                "as two inequalities."
-            )
-        return (
-            body,
-            -math.inf if lower is None else evaluate(lower, {}),
-            math.inf if upper is None else evaluate(upper, {}),
-        )
-    left, right = relation.args
-    is_equality = isinstance(relation, EqualityExpression)
-    is_plain = [
-        is_number(x) and not (live and x.__class__ not in native_types) for x in (left, right)
-    ]
-    if is_plain[0]:
-        limit = evaluate(left, {})
-        return right, limit, limit if is_equality else math.inf
-    body, limit = (left, evaluate(right, {})) if is_plain[1] else (left - right, 0.0)
-    return body, limit if is_equality else -math.inf, limit

@@ -7,7 +7,7 @@ samples. A written-out model has millions of terms, so this is the hot loop of r
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -142,6 +142,19 @@ def is_constant(expr: Expression) -> bool:
     if kind == _VARIABLE:
         return bool(expr._fixed)
     return kind in (_NUMBER, _CONSTANT) or all(map(is_constant, expr.args))
+
+
+def leaves_in(exprs: Iterable[Expression]) -> Iterator[Any]:
+    """The variables, Params and units, as often as they appear."""
+    pending = list(exprs)
+    while pending:
+        expr = pending.pop()
+        if expr.__class__ in native_types or isinstance(expr, np.number):
+            continue
+        if expr.is_expression_type():
+            pending.extend(expr.args)
+        else:
+            yield expr
 
 
 # These two spare a copy of every column of samples.

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 from pyomo.common.gc_manager import PauseGC
-from pyomo.common.numeric_types import native_types
 from pyomo.core.base import Param
 
 from pyomo_dro.errors import DataError, ModelError, UnsupportedError
@@ -17,6 +16,7 @@ from pyomo_dro.scenarios.builder.recovery import recover_templates
 from pyomo_dro.scenarios.declaration import Scenarios, record_of
 from pyomo_dro.scenarios.declare import entries
 from pyomo_dro.scenarios.joining import name_of
+from pyomo_dro.scenarios.linear import leaves_in
 from pyomo_dro.scenarios.ownership import Axes
 from pyomo_dro.scenarios.problem import Column, Expression, Problem, Template, Variable
 from pyomo_dro.scenarios.values import evaluate
@@ -134,19 +134,6 @@ def expressions_of(template: Template) -> Iterator[tuple[int, Expression]]:
         yield -1, row.expr
     for variable in template.variables:
         yield from ((-1, bound) for bound in _bounds(variable))
-
-
-def leaves_in(exprs: Iterable[Expression]) -> Iterator[Any]:
-    """The variables, Params and units, as often as they appear."""
-    pending = list(exprs)
-    while pending:
-        expr = pending.pop()
-        if expr.__class__ in native_types or isinstance(expr, np.number):
-            continue
-        if expr.is_expression_type():
-            pending.extend(expr.args)
-        else:
-            yield expr
 
 
 def _params_in(exprs: Iterable[Expression], params: dict[int, Any]) -> Iterator[int]:

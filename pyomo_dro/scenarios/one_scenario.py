@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from pyomo.common.numeric_types import native_types
 
 from pyomo_dro.errors import DataError, ModelError
-from pyomo_dro.scenarios.contents import Contents, body_and_limits
+from pyomo_dro.scenarios.contents import Contents
 from pyomo_dro.scenarios.declaration import Samples
 from pyomo_dro.scenarios.declare import entries
-from pyomo_dro.scenarios.linear import is_constant
+from pyomo_dro.scenarios.expectations import body_and_limits
+from pyomo_dro.scenarios.linear import is_constant, leaves_in
 from pyomo_dro.scenarios.probabilities import read_probabilities, sample_size_of
 from pyomo_dro.scenarios.problem import Expectation, Expression, Model, Problem, Row, Template
 from pyomo_dro.scenarios.samples import SampleTable, read_table
@@ -37,7 +37,7 @@ def describe_samples(
 
     def varies(expr: Expression) -> bool:
         """Does it differ between samples? Also notes what it uses."""
-        leaves = _leaves(expr)
+        leaves = {id(leaf): leaf for leaf in leaves_in([expr])}
         used.update(leaves)
         return any(
             key in uncertain_ids or (not is_constant(leaf) and key not in first_ids)
@@ -92,20 +92,6 @@ def describe_samples(
         sample_size=sample_size_of(probabilities, sample_size),
         expectations=expectations,
     )
-
-
-def _leaves(expr: Expression) -> dict[int, Any]:
-    """The variables and Params of an expression, by id."""
-    leaves, pending = {}, [expr]
-    while pending:
-        node = pending.pop()
-        if node.__class__ in native_types or isinstance(node, np.number):
-            continue
-        if node.is_expression_type():
-            pending.extend(node.args)
-        else:
-            leaves[id(node)] = node
-    return leaves
 
 
 def _check_used(table: SampleTable, used: dict[int, Any]) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -18,12 +19,14 @@ from pyomo_dro.scenarios.problem import Expression, Variable
 from pyomo_dro.scenarios.values import evaluate
 
 _ROUNDING = 2e-6  # probabilities are typed to six digits or so
+_ASKED = 20  # atoms asked for a sign, each at the cost of a pass over all terms
 
 
 class WeightedSum:
     """Row `whole`, less the probability-weighted rows that follow it, one for each scenario.
 
     An atom is a variable or a nonlinear term; the nonlinear ones are numbered after the variables.
+    The whole is taken times `sign`.
     """
 
     def __init__(
@@ -33,6 +36,7 @@ class WeightedSum:
         variables: list[Variable],
         whole: int,
         probabilities: Floats,
+        sign: int = 1,
     ) -> None:
         read, size = terms.read, len(probabilities)
         start, stop = np.searchsorted(read.row_of_term, [whole, whole + size + 1])
@@ -51,6 +55,7 @@ class WeightedSum:
         self.scenario = np.concatenate([read.row_of_term[start:stop], rows]).astype(int) - whole - 1
         self.atom = np.concatenate([position_of_term[start:stop], atoms]).astype(int)
         self.coef = np.concatenate([terms.coefs[start:stop], coefs])
+        self.coef[self.scenario < 0] *= sign
 
         count = len(variables) + len(numbers)
         in_parts = self.scenario >= 0
@@ -62,21 +67,48 @@ class WeightedSum:
         self.rest = np.where(np.abs(rest) <= 1e-12 * self.spread, 0.0, rest)
         self.mismatched = np.abs(rest) > _ROUNDING * self.spread
         constants = np.array(read.constants[whole : whole + size + 1], float)
-        self.written_constant = float(constants[0])
-        self.expected_constant = float(probabilities @ constants[1:])
+        self.written_constant, self.constants = sign * float(constants[0]), constants[1:]
+        self.expected_constant = float(probabilities @ self.constants)
+        self.constant_is_confirmed = False  # by the Params in it, which say more than its value
 
     @property
     def has_own_cost(self) -> Bools:
         return self.mismatched[: len(self.variables)]
 
+    @cached_property
+    def differs(self) -> Bools:
+        """By atom: whether its coefficient is not the same in every scenario."""
+        contrast = np.random.default_rng(0).random(len(self.probabilities))
+        contrast = np.append(contrast - contrast.mean(), 0.0)[self.scenario] * self.coef
+        total, size = (np.bincount(self.atom, x, len(self.rest)) for x in (contrast, abs(contrast)))
+        return np.abs(total) > 1e-9 * size
+
+    def in_scenario(self, is_recourse: Bools) -> Bools:
+        return np.concatenate([is_recourse, self._nonlinear_in_scenario(is_recourse)])
+
+    def sign_shown(self, atoms: Bools) -> int:
+        """The sign with which the whole holds these atoms of the parts; 0 if they do not tell."""
+        signs = map(self._sign_of, np.flatnonzero(atoms & (self.spread > 0))[:_ASKED].tolist())
+        return next(filter(None, signs), 0)
+
+    def _sign_of(self, atom: int) -> int:
+        written, coefs, weights = self._coefficients(atom)
+        mean = self.expected[atom : atom + 1]
+        # The parts may be there one by one, or averaged, or be all that there is.
+        for wanted, among in ((weights * coefs, written), (mean, written), (mean, [sum(written)])):
+            signs = [sign for sign in (1, -1) if _all_among(sign * wanted, np.array(among))]
+            if signs:
+                return sum(signs)
+        return 0
+
     def first_stage_part(self, is_recourse: Bools, subject: str, parts: str) -> Expression:
         """The part that belongs to no scenario. `subject` and `parts` name the two in an error."""
-        in_scenario = np.concatenate([is_recourse, self._nonlinear_in_scenario(is_recourse)])
+        in_scenario = self.in_scenario(is_recourse)
         for atom in np.flatnonzero(self.mismatched & in_scenario)[:1]:
             self._refuse(int(atom), subject, parts)
         shared = np.flatnonzero(self.mismatched & (self.spread > 0))
         for atom in shared.tolist():
-            if self._is_misweighted(atom):
+            if self._is_misweighted(atom) or self._is_reversed(atom):
                 self._refuse(atom, subject, parts)
         self._check_not_a_multiple(subject, parts)
         return self._rest_on(~in_scenario) + (self.written_constant - self.expected_constant)
@@ -115,30 +147,32 @@ class WeightedSum:
             for _, expr in self.nonlinear
         ]
 
-    def _is_misweighted(self, atom: int) -> bool:
-        """Any remainder on a first-stage variable could pass for its cost, so compare the terms."""
+    def _coefficients(self, atom: int) -> tuple[Floats, Floats, Floats]:
+        """The atom's coefficients in the whole, those in the parts, and the latter's weights."""
         here = (self.atom == atom) & (self.coef != 0)
         written = self.coef[here & (self.scenario < 0)]
         here &= (self.scenario >= 0) & (self.probabilities[self.scenario] > 0)
-        coefs, weights = self.coef[here], self.probabilities[self.scenario[here]]
+        return written, self.coef[here], self.probabilities[self.scenario[here]]
+
+    def _is_reversed(self, atom: int) -> bool:
+        is_opposite = np.isclose(self.written[atom], -self.expected[atom], _ROUNDING, 0)
+        return bool(is_opposite and self.differs[atom] and self._sign_of(atom) < 0)
+
+    def _is_misweighted(self, atom: int) -> bool:
+        """Any remainder on a first-stage variable could pass for its cost, so compare the terms."""
+        written, coefs, weights = self._coefficients(atom)
         if not 3 <= len(coefs) <= len(written) or np.ptp(coefs) == 0:
             return False
         slack = _ROUNDING * np.abs(coefs).max()
         if len(coefs) == len(written) and np.ptp(written / weights - coefs) <= slack:
             return False
-        wanted, ordered = weights * coefs, np.sort(written)
-        room = _ROUNDING * np.abs(wanted)
-        return bool(
-            (
-                np.searchsorted(ordered, wanted - room) == np.searchsorted(ordered, wanted + room)
-            ).any()
-        )
+        return not _all_among(weights * coefs, written)
 
     def _check_not_a_multiple(self, subject: str, parts: str) -> None:
         size, used = len(self.probabilities), np.flatnonzero(self.expected)
         if len(used) > 1:
             ratios = self.written[used] / self.expected[used]
-        elif len(used) == 0 and self.expected_constant != 0:
+        elif len(used) == 0 and self.expected_constant != 0 and not self.constant_is_confirmed:
             ratios = np.array([self.written_constant / self.expected_constant])
         else:
             return
@@ -174,6 +208,11 @@ class WeightedSum:
             )
         claim = f"{subject} is not a first-stage part plus the probability-weighted {parts}"
         return f"{claim}{detail}. {fix}"
+
+
+def _all_among(wanted: Any, numbers: Floats) -> bool:
+    ordered, room = np.sort(numbers), _ROUNDING * np.abs(wanted)
+    return bool((ordered.searchsorted(wanted - room) < ordered.searchsorted(wanted + room)).all())
 
 
 def _shape(expr: Expression) -> tuple[float, Hashable]:

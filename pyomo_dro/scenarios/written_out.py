@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any, NoReturn
 
 import numpy as np
@@ -10,14 +11,15 @@ from pyomo.core.base import Param
 
 from pyomo_dro.arrays import Bools, Ints, positions_by_group
 from pyomo_dro.errors import DataError, ModelError
-from pyomo_dro.scenarios.contents import Contents, body_and_limits
+from pyomo_dro.scenarios.contents import Contents
 from pyomo_dro.scenarios.copies import merge_copies
 from pyomo_dro.scenarios.declaration import Scenarios
 from pyomo_dro.scenarios.declare import entries
+from pyomo_dro.scenarios.expectations import body_and_limits, expectation_of
 from pyomo_dro.scenarios.linear import ScenarioTerms, ids_of, read_rows
 from pyomo_dro.scenarios.ownership import SHARED, Ownership, group_range
 from pyomo_dro.scenarios.probabilities import read_probabilities, sample_size_of
-from pyomo_dro.scenarios.problem import Expectation, Model, Problem, Template
+from pyomo_dro.scenarios.problem import Model, Problem, Template
 from pyomo_dro.scenarios.weighted_sum import WeightedSum
 
 
@@ -27,8 +29,8 @@ def describe_scenarios(
     labels = pd.Index(declaration.labels, tupleize_cols=False)
     probabilities = read_probabilities(model, declaration.probabilities, labels)
     rows, variables, size = contents.rows, contents.variables, len(labels)
-    limits = [body_and_limits(row, live) for row, _ in contents.expectations]
-    wholes = [contents.objective.expr] + [body for body, _, _ in limits]
+    wholes = [contents.objective.expr]
+    wholes += [body_and_limits(row, live=False)[0] for row, _ in contents.expectations]
     parts = [declaration.outcomes] + [terms or [] for _, terms in contents.expectations]
 
     # After the constraints come each whole expression and then its part in each scenario.
@@ -44,14 +46,15 @@ def describe_scenarios(
     _check_finite(terms, contents, labels)
     position = contents.locate_terms(read, terms.ids)
     sums = [
-        WeightedSum(terms, position, variables, len(rows) + k * (size + 1), probabilities)
+        partial(WeightedSum, terms, position, variables, len(rows) + k * (size + 1), probabilities)
         for k in range(len(parts))
     ]
+    total = sums[0]()
 
     listed = _mask(contents.locate(ids_of(entries(declaration.first_stage or []))), len(variables))
     in_part = ((outputs < 0) | (stated >= 0))[read.row_of_term]
     incidence = read.row_of_term[in_part], position[in_part]
-    ownership = Ownership(contents, declaration, incidence, stated, listed, sums[0].has_own_cost)
+    ownership = Ownership(contents, declaration, incidence, stated, listed, total.has_own_cost)
     is_nominal = np.zeros(len(stated), bool)
     if declaration.nominal:
         is_nominal[: len(rows)] = np.isin(ids_of(rows), ids_of(entries(declaration.nominal)))
@@ -61,19 +64,13 @@ def describe_scenarios(
     is_tie = first != owner
 
     is_recourse = ownership.of_variable >= 0
-    names = [(f"Objective '{contents.objective.name}'", "outcomes")]
-    names += [(f"Constraint '{row.name}'", "terms") for row, _ in contents.expectations]
-    firsts = [
-        total.first_stage_part(is_recourse, *name) for total, name in zip(sums, names, strict=True)
-    ]
-    if live and _has_live_numbers(model, variables):
-        firsts = [
-            total.live_first_stage_part(is_recourse, whole, part)
-            for total, whole, part in zip(sums, wholes, parts, strict=True)
-        ]
+    cost = total.first_stage_part(is_recourse, f"Objective '{contents.objective.name}'", "outcomes")
+    live = live and _has_live_numbers(model, variables)
+    if live:
+        cost = total.live_first_stage_part(is_recourse, wholes[0], parts[0])
     expectations = [
-        Expectation(row, first, *limit[1:])
-        for (row, _), first, limit in zip(contents.expectations, firsts[1:], limits, strict=True)
+        expectation_of(row, part, weigh, is_recourse, live)
+        for (row, _), part, weigh in zip(contents.expectations, parts[1:], sums[1:], strict=True)
     ]
 
     is_link, original = merge_copies(
@@ -98,7 +95,7 @@ def describe_scenarios(
         decisions=_pick(
             variables, (is_first & ~is_copy) | _mask(original[is_copy], len(variables))
         ),
-        cost=firsts[0],
+        cost=cost,
         rows=_pick(rows, ((owner < 0) & ~is_tie & ~is_link)[: len(rows)]),
         templates=[
             Template(

@@ -12,7 +12,8 @@ from pyomo.core import value
 from pyomo.core.base.objective import ScalarObjective
 
 from pyomo_dro.errors import ModelError
-from pyomo_dro.scenarios.movable import expressions_of, leaves_in
+from pyomo_dro.scenarios.linear import leaves_in
+from pyomo_dro.scenarios.movable import expressions_of
 from pyomo_dro.scenarios.problem import Expression, Problem, Variable
 from pyomo_dro.transforms.perturbation.reading import range_of
 

@@ -1,0 +1,185 @@
+"""Reads a constraint as lower <= first + E[term] <= upper.
+
+Pyomo keeps neither the side on which a term was written nor, for plain numbers, the term itself.
+With the wrong sign, the first-stage part would make up the difference at the base probabilities,
+and the worst case would be the best. So the constraint itself has to show the sign.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from pyomo.common.numeric_types import native_types
+from pyomo.core.expr.relational_expr import EqualityExpression
+
+from pyomo_dro.arrays import Bools
+from pyomo_dro.errors import ModelError
+from pyomo_dro.scenarios.linear import Terms, is_constant, leaves_in
+from pyomo_dro.scenarios.problem import Expectation, Expression, Row
+from pyomo_dro.scenarios.values import evaluate
+from pyomo_dro.scenarios.weighted_sum import WeightedSum
+
+_FIX = (
+    "Give as the term the whole of one side less the other, as in term=lambda m, s: m.x - d[s] for "
+    "x >= mean(d), or keep the data in a mutable Param."
+)
+
+
+def _sides(row: Row) -> tuple[Expression, ...]:
+    """Two sides, from the lower to the higher; three for a range that has both limits."""
+    sides = tuple(row.expr.args)
+    if len(sides) == 3 and (sides[0] is None or sides[2] is None):
+        sides = sides[1:] if sides[0] is None else sides[:2]
+    if len(sides) == 2:
+        return -math.inf if sides[0] is None else sides[0], math.inf if sides[1] is None else sides[
+            1
+        ]
+    return sides
+
+
+def body_and_limits(
+    row: Row, live: bool, is_number: Callable[[Expression], bool] = is_constant
+) -> tuple[Expression, float, float]:
+    """lower <= body <= upper. A side that is not a number, or must stay live, joins the body.
+
+    The body has the same sign whether or not it is live.
+    """
+    sides = _sides(row)
+    if len(sides) == 3:
+        lower, body, upper = sides
+        if not (is_number(lower) and is_number(upper)):
+            raise _not_a_range(row)
+        return body, evaluate(lower, {}), evaluate(upper, {})
+    is_lower = is_number(sides[0])
+    body, side = sides[::-1] if is_lower else sides
+    if side.__class__ in native_types or (is_number(side) and not live):
+        limit = evaluate(side, {})
+    else:
+        body, limit = body - side, 0.0
+    if isinstance(row.expr, EqualityExpression):
+        return body, limit, limit
+    return (body, limit, math.inf) if is_lower else (body, -math.inf, limit)
+
+
+def _not_a_range(row: Row) -> ModelError:
+    return ModelError(
+        f"Expectation '{row.name}' is a range whose limits are not fixed numbers. Write it as two "
+        "inequalities."
+    )
+
+
+def expectation_of(
+    row: Row,
+    terms: list[Expression],
+    weigh: Callable[[int], WeightedSum],
+    is_recourse: Bools,
+    live: bool,
+) -> Expectation:
+    """For a written-out model. `weigh(sign)` compares sign * body with the terms."""
+    subject, total = f"Constraint '{row.name}'", weigh(1)
+    sign, is_confirmed = _sign(row, terms, total, total.in_scenario(is_recourse))
+    if sign < 0:
+        total = weigh(sign)
+    total.constant_is_confirmed = is_confirmed
+    first = total.first_stage_part(is_recourse, subject, "terms")
+    if not sign:
+        raise ModelError(f"{subject} does not show with which sign it holds its terms. {_FIX}")
+    body, lower, upper = body_and_limits(row, live)
+    if sign < 0:
+        body, lower, upper = -body, -upper, -lower
+    if live:
+        first = total.live_first_stage_part(is_recourse, body, terms)
+    return Expectation(row, first, lower, upper)
+
+
+def _sign(
+    row: Row, terms: list[Expression], total: WeightedSum, in_scenario: Bools
+) -> tuple[int, bool]:
+    """The terms' sign in the body, or 0 if nothing shows it; and whether their Params show it."""
+    has_limit = any(map(is_constant, _sides(row)))
+    varying = (in_scenario | total.differs) & (total.spread > 0)
+    sign = 0
+    if varying.any():
+        # Beside a plain limit there is one place for the variables, so a reversal is a mistake.
+        sign = (
+            1 if has_limit else total.sign_shown(varying & in_scenario) or total.sign_shown(varying)
+        )
+        if not sign or np.ptp(total.constants) == 0:
+            return sign, False
+
+    numbers = _Numbers(row, terms, total)
+    by_params = numbers.sign_by_params()
+    if not varying.any():
+        sign = by_params or numbers.sign_by_value() or total.sign_shown(total.spread > 0)
+        if not sign and has_limit and not all(map(is_constant, terms)):
+            sign = int(numbers.is_mean(numbers.plus))  # variables of coefficient 0 mark the side
+        if not (sign or numbers.params or np.ptp(total.constants)):
+            return 1, False  # all terms are equal, so the weights do not matter
+    if sign and (by_params == -sign if by_params else numbers.are_reversed(sign)):
+        raise ModelError(
+            f"Constraint '{row.name}' seems to hold the variables of its terms with one sign, and "
+            f"their data with the other. {_FIX}"
+        )
+    return sign, bool(by_params)
+
+
+class _Numbers:
+    """The constant parts of the terms and of the row, which reads `plus` less `minus`."""
+
+    def __init__(self, row: Row, terms: list[Expression], total: WeightedSum) -> None:
+        self.terms, self.total = terms, total
+        self.params = _own_params(terms)
+        sides = _sides(row)
+        if len(sides) == 3:
+            if any(id(leaf) in self.params for leaf in leaves_in(sides[::2])):
+                raise _not_a_range(row)
+            self.sides, self.is_range = (sides[1], 0.0), True
+        else:
+            self.sides, self.is_range = sides[::-1] if is_constant(sides[0]) else sides, False
+        self.plus, self.minus = map(Terms().add, self.sides)
+        self.mean = total.expected_constant
+        self.room = 2e-6 * float(total.probabilities @ np.abs(total.constants))
+
+    def sign_by_params(self) -> int:
+        """Move the scenarios' own Params a little, and see which way the row follows."""
+        if not self.params:
+            return 0
+        values = np.array([evaluate(param, {}) for param in self.params.values()], float)
+        steps = np.random.default_rng(0).uniform(0.01, 0.02, len(values))
+        values += steps * np.where(values == 0, 1, np.abs(values))
+        constant_of = Terms(dict(zip(self.params, values.tolist(), strict=True))).add
+        plus, minus = map(constant_of, self.sides)
+        in_row = (plus - self.plus) - (minus - self.minus)
+        moved = np.array([constant_of(term) for term in self.terms])
+        in_terms = self.total.probabilities @ (moved - self.total.constants)
+        return sum(s for s in (1, -1) if abs(in_row - s * in_terms) < 1e-4 * abs(in_terms))
+
+    def sign_by_value(self) -> int:
+        """Python adds plain numbers up, so the mean is known only where it is the one number."""
+        if self.is_range or abs(self.mean) <= self.room:
+            return 0
+        places = {1: (self.plus, self.minus), -1: (self.minus, self.plus)}
+        return sum(s for s, (own, other) in places.items() if self.is_mean(own) and other == 0)
+
+    def are_reversed(self, sign: int) -> bool:
+        candidates = (self.plus, -self.minus, self.plus - self.minus)
+        agrees = any(self.is_mean(sign * number) for number in candidates)
+        return not agrees and self.is_mean(-sign * candidates[2]) and abs(self.mean) > self.room
+
+    def is_mean(self, number: float) -> bool:
+        return abs(number - self.mean) <= self.room
+
+
+def _own_params(terms: list[Expression]) -> dict[int, Any]:
+    """By id, the mutable Params and fixed variables that are in the term of one scenario alone."""
+    uses: Counter[int] = Counter()
+    found: dict[int, Any] = {}
+    for term in terms:
+        own = {id(x): x for x in leaves_in([term]) if is_constant(x) and x.is_component_type()}
+        uses.update(own.keys())
+        found.update(own)
+    return {key: param for key, param in found.items() if uses[key] == 1}
