@@ -13,6 +13,7 @@ from pyomo.core.base.block import BlockData
 
 from pyomo_dro.errors import ModelError
 from pyomo_dro.scenarios.problem import Expression, Model, Problem
+from pyomo_dro.scenarios.snapshot import BlockSnapshot
 
 SCOPE = "pyomo_dro"
 
@@ -50,6 +51,19 @@ class Applied:
     divergence: Any = None
     perturbation: Any = None
     counterpart: Problem | None = None  # in the block's variables, if it has scenarios of its own
+    snapshot: BlockSnapshot = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        self.snapshot = BlockSnapshot(self.block)
+
+    def check_unedited(self) -> None:
+        """Whatever starts from the original model would lose an edit of the counterpart."""
+        if edit := self.snapshot.edit():
+            raise ModelError(
+                f"Since the transformation, {edit}. Only a Pyomo solver, such as "
+                "SolverFactory('highs') or 'dro.ipopt', sees edits of the counterpart. Use one, "
+                "or undo the edit and make it on the model's own components."
+            )
 
 
 @dataclass

@@ -26,6 +26,8 @@ def describe(model: Model, samples: Any = None, *, live: bool = False) -> Proble
             f"Model '{model.name}' does not say what is uncertain. Call dro.declare_scenarios or "
             "dro.declare_samples first."
         )
+    if record.applied is not None:
+        record.applied.check_unedited()
     if samples is not None:
         if record.source is not None:
             return describe(record.source.rebuild(samples))

@@ -16,9 +16,9 @@ from pyomo_dro.sets.divergences import KL, Divergence, checked_divergence
 from pyomo_dro.sets.perturbations import Box, checked_perturbation
 from pyomo_dro.solvers.scales import estimate_scales
 from pyomo_dro.transforms.divergence import write_robust
+from pyomo_dro.transforms.frozen import Frozen, guard, is_stale
 from pyomo_dro.transforms.install import install
 from pyomo_dro.transforms.perturbation import rewrite
-from pyomo_dro.transforms.perturbation.frozen import guard, is_stale
 from pyomo_dro.transforms.write_out import as_problem, write_out
 
 
@@ -43,7 +43,7 @@ def apply_set(model: Model, kind: str, given: Any) -> None:
 
 
 def refreshed(model: Model, applied: Applied) -> Applied:
-    """The applied counterpart, written again if a number that it was built on has changed."""
+    """The applied counterpart, written again if anything that it was built on has changed."""
     if is_stale(applied.block):
         install(model, lambda: _counterpart(model, applied.divergence, applied.perturbation))
     return record_of(model).applied or applied
@@ -60,8 +60,10 @@ def _counterpart(model: Model, divergence: Divergence | None, perturbation: Any)
             problem, block.exact = rewritten.problem, rewritten.exact
         written = write_out(problem, block)
         write_robust(problem, written, sized, [] if sized is None else estimate_scales(problem))
-        if perturbation is not None:
-            guard(block, original)
         counterpart = None if problem.written_out else as_problem(problem, written)
-    replaced = [problem.objective, *written.replaced]
-    return Applied(block, replaced, divergence, perturbation, counterpart)
+        replaced = [problem.objective, *written.replaced]
+        frozen = Frozen(original, replaced, is_copied=not problem.written_out)
+        if perturbation is not None:
+            frozen.hold_numbers(original)
+        guard(block, frozen)
+        return Applied(block, replaced, divergence, perturbation, counterpart)

@@ -20,6 +20,8 @@ def install(model: Model, build: Callable[[], Applied]) -> None:
             f"The counterpart goes on a new block named '{BLOCK_NAME}', and the model already has "
             "something of that name. Rename it."
         )
+    if earlier is not None:
+        earlier.check_unedited()
     try:
         _take_off(model, earlier)
         later = build()

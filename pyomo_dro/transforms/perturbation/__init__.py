@@ -5,7 +5,7 @@ parts, elimination        independent parts of a scenario, with small recourse r
 worst, norms, recourse    the worst case of a form, of a linear function, and of recourse
 transport, least_squares  the sets that couple samples
 rewriter, writing         the whole rewrite, and the way back to Pyomo
-messages, frozen          the words of a refusal, and the check that a counterpart is current
+messages                  the words of a refusal
 """
 
 from __future__ import annotations
