@@ -302,3 +302,37 @@ def test_refusals(arguments, message):
 def test_the_builders_own_error_names_the_scenario():
     with pytest.raises(ZeroDivisionError, match="scenario 't'"):
         dro.from_builder(lambda row: stall(1 / float(row.demand), 1), DAYS, ["order"])
+
+
+def kinked(excess, sense):
+    def build(row):
+        m = pyo.ConcreteModel()
+        m.x = pyo.Var()
+        m.enough = pyo.Constraint(expr=m.x >= row["a"] + 10 * max(excess(row), 0))
+        m.cost = pyo.Objective(expr=sense * m.x, sense=sense)
+        return m
+
+    table = pd.DataFrame({"a": [1.0, 1.2, 1.1], "b": [4.0, 4.2, 4.1], "cap": [50, 50, 3]})
+    return dro.from_builder(build, table, ["x"], uncertain=["a", "b"])
+
+
+@SENSES
+@pytest.mark.parametrize(
+    "excess",
+    [
+        lambda row: row["a"] - 3,
+        lambda row: -1 - row["a"],
+        lambda row: row["a"] - row["b"],
+        lambda row: row["a"] - row["cap"],
+    ],
+)
+def test_a_kink_is_refused_if_the_set_reaches_it(excess, sense):
+    m = kinked(excess, sense)
+    solution = dro.solve(m, perturbation=dro.Box(0.5))
+    assert solution.exact
+    assert solution.value == pytest.approx(sense * (1.2 + 0.5))
+    for moves in (dro.Box(2.5), dro.Ball(3), dro.TotalBudget(4), dro.Wasserstein(0.1)):
+        with pytest.raises(dro.UnsupportedError, match=r"'enough'.* affine"):
+            dro.solve(m, perturbation=moves)
+    limited = dro.Box(2.5, support={"a": (0, 2), "b": (3, 5)})
+    assert dro.solve(m, perturbation=limited).value == pytest.approx(sense * 2)

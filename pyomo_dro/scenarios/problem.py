@@ -10,6 +10,7 @@ one, and may use variables that belong to no model.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
@@ -20,6 +21,7 @@ from pyomo_dro.arrays import Floats, Ints
 
 if TYPE_CHECKING:
     from pyomo_dro.scenarios.linear import ScenarioTerms
+    from pyomo_dro.sets.perturbation_regions import Region
 
 Expression: TypeAlias = Any  # a Pyomo expression, component or number
 Variable: TypeAlias = Any  # a VarData
@@ -56,6 +58,8 @@ class Template:
     terms: list[Expression]  # one for each of `Problem.expectations`
     columns: list[Column] = field(default_factory=list)
     data: Floats = field(default_factory=lambda: np.empty((1, 0)))  # members x columns
+    # If the expressions were inferred from a builder: refuses a region of moves where they fail.
+    confirm: Callable[[Region], None] | None = field(default=None, repr=False)
 
 
 @dataclass

@@ -85,14 +85,14 @@ class AffineForm:
         wrong = ~(np.abs(self.intercepts + self.slopes @ point - self._vector(form)) <= room)
         return list(self.keys)[int(wrong.argmax())] if wrong.any() else None
 
-    def require(self, point: Floats) -> None:
-        """Refuse unless the builder gives what is predicted for this data."""
+    def require(self, point: Floats, form_at: Callable[[Floats], Form] | None = None) -> None:
+        """Refuse unless the builder gives what is predicted, here or for another scenario."""
         try:
-            form = self._form_at(point)
+            form = (form_at or self._form_at)(point)
         except Exception as error:
             raise UnsupportedError(
                 f"The builder fails on shifted data ({error}). List only the columns that may move "
-                "in from_builder's uncertain=[...]."
+                "in from_builder's uncertain=[...], or limit the moves with support=."
             ) from error
         fault = self.mismatch(form, point)
         if fault is not None:
@@ -107,7 +107,8 @@ class AffineForm:
         return UnsupportedError(
             f"{subject_of(fault)} does not depend on {data} in an affine way, so a perturbation "
             "cannot be followed through the builder. Make the quantity that it uses a column of "
-            "its own, or list only the columns that may move in from_builder's uncertain=[...]."
+            "its own, list only the columns that may move in from_builder's uncertain=[...], or "
+            "keep the moves on one side of a kink with support=."
         )
 
     def expressions(self, params: list[Any]) -> dict[Key, Expression]:

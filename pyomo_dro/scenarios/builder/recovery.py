@@ -16,6 +16,7 @@ from pyomo_dro.arrays import Floats
 from pyomo_dro.errors import DataError, UnsupportedError
 from pyomo_dro.scenarios.builder.additions import cannot_follow, common_term, scenario_around
 from pyomo_dro.scenarios.builder.affine import AffineForm, subject_of
+from pyomo_dro.scenarios.builder.extremes import extreme_points
 from pyomo_dro.scenarios.builder.forms import Form, Writer, form_of
 from pyomo_dro.scenarios.builder.recipe import Recipe, Side
 from pyomo_dro.scenarios.builder.rows import (
@@ -28,6 +29,7 @@ from pyomo_dro.scenarios.builder.rows import (
 )
 from pyomo_dro.scenarios.joining import Place, at_place, name_of
 from pyomo_dro.scenarios.problem import Column, Problem, Row, Template, Variable
+from pyomo_dro.sets.perturbation_regions import Region
 
 
 def recover_templates(problem: Problem, recipe: Recipe) -> Problem:
@@ -202,4 +204,15 @@ class _Recovery:
             terms=terms,
             columns=columns,
             data=np.asfortranarray(self.data[members]),
+            confirm=partial(self._confirm, fit, members),
         )
+
+    def _confirm(self, fit: AffineForm, members: list[int], region: Region) -> None:
+        """The samples may all lie on one side of a kink that the moves cross."""
+        moving = set(self.paths)
+        still = {
+            repr([item for path, item in self.items[k].items() if path not in moving])
+            for k in members
+        }
+        for sample, point in extreme_points(self.data[members], region, alike=len(still) == 1):
+            fit.require(point, partial(self._form_at, members[sample]))

@@ -20,7 +20,7 @@ from pyomo_dro.sets.perturbation_base import (
     Perturbation,
     Transport,
 )
-from pyomo_dro.sets.perturbation_regions import Region
+from pyomo_dro.sets.perturbation_regions import NormRegion, Region
 from pyomo_dro.sets.perturbations import checked_perturbation
 from pyomo_dro.transforms.perturbation.forms import (
     Form,
@@ -125,6 +125,7 @@ class Rewriter:
                 f"Constraint '{self.problem.nominal[0].name}' ties scenarios together as written, "
                 "so it has no worst case for each sample. Declare it with dro.declare_expectation."
             )
+        self._confirm_templates(regions)
         self.sides = _sides_of(self.problem.expectations)
         for batch in read_batches(self.problem, self.sites, self.decisions, moving):
             batch.terms = [batch.terms[k] for k, _ in self.sides]
@@ -133,6 +134,15 @@ class Rewriter:
             self.layouts.append(Layout(batch.members, still, states))
         if isinstance(ambiguity, Transport) and not ambiguity.splits:
             doubt_mixed_curvature(list(self.parts))
+
+    def _confirm_templates(self, regions: list[Region]) -> None:
+        if isinstance(self.ambiguity, ColumnLimits):
+            room, limits = self.ambiguity.room, self.ambiguity.limits
+            regions = [NormRegion.of(room, limits[None], math.inf)]
+        for template in self.problem.templates:
+            if template.confirm is not None:
+                for region in regions:
+                    template.confirm(region.of_samples(template.members))
 
     def _state(self, batch: Batch, region: Region) -> State:
         """Each state gets its own recourse, and a variable for each term of an expectation."""
