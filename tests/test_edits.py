@@ -163,3 +163,45 @@ def test_copies_are_current_and_are_watched(copy):
     m.short.setlb(1)
     with pytest.raises(dro.ModelError, match="'short' has been changed"):
         by_highs(m)
+
+
+@each_sense
+@pytest.mark.parametrize("is_indexed", [False, True])
+def test_a_first_stage_variable_that_is_made_anew(is_indexed, sense):
+    m = pyo.ConcreteModel()
+    m.demand, m.short = pyo.Param(mutable=True, initialize=0), pyo.Var(bounds=(0, None))
+
+    def create():
+        m.order = pyo.Var(*[[0]] * is_indexed, bounds=(0, 20))
+        return m.order[0] if is_indexed else m.order
+
+    dro.declare_samples(m, {"demand": DEMAND}, first_stage=[create()])
+    m.del_component("order")
+    order = create()
+    m.cover = pyo.Constraint(expr=order + m.short >= m.demand)
+    m.cost = pyo.Objective(expr=sense * (order + 3 * m.short), sense=sense)
+    with pytest.raises(dro.ModelError, match="first_stage=, but has since been deleted"):
+        dro.solve(m)
+    dro.declare_samples(m, {"demand": DEMAND}, first_stage=[order])
+    assert dro.solve(m, BALL).value == pytest.approx(sense * best())
+
+
+def test_probabilities_that_are_made_anew():
+    m = written_out(1)
+    m.del_component("prob")
+    m.prob = pyo.Param(m.S, initialize=dict(enumerate(SKEWED)))
+    with pytest.raises(dro.ModelError, match="'prob' is in probabilities="):
+        dro.solve(m)
+
+
+def test_an_expectation_that_is_made_anew():
+    m = one_scenario(1)
+    add(m, m.short <= 9)
+    dro.declare_expectation(m, m.extra)
+    m.del_component("extra")
+    assert dro.solve(m, BALL).value == pytest.approx(best())
+    add(m, m.short <= 0.5)
+    with pytest.raises(dro.ModelError, match="'extra' has replaced a declared expectation"):
+        dro.solve(m)
+    dro.declare_expectation(m, m.extra)
+    assert dro.solve(m).value == pytest.approx(12 + 3 * 0.5)  # (14 - 12) / 4 is short

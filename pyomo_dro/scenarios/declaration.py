@@ -71,6 +71,7 @@ class Record:
     declaration: Samples | Scenarios | None = None
     # (ConstraintData, a term for each scenario); None in a one-scenario model
     expectations: list[tuple[Any, list[Expression] | None]] = field(default_factory=list)
+    expectation_names: set[str] = field(default_factory=set)  # a deleted row forgets its own
     applied: Applied | None = None
     source: Any = None  # what a reader needs to rebuild the scenarios from other data
 

@@ -53,7 +53,7 @@ def declare_samples(
     read_probabilities(model, probabilities, labels)
     variables = components(model, first_stage, Var, "first_stage=")
     if not isinstance(record.declaration, Samples):
-        record.expectations = []
+        record.expectations, record.expectation_names = [], set()
     record.declaration = Samples(samples, probabilities, sample_size, variables)
     record.source = None
     return model
@@ -106,7 +106,7 @@ def declare_scenarios(
         nominal=components(model, nominal, Constraint, "nominal="),
     )
     if getattr(record.declaration, "labels", None) != labels:
-        record.expectations = []
+        record.expectations, record.expectation_names = [], set()
     record.declaration, record.source = declaration, None
     return model
 
@@ -139,6 +139,7 @@ def declare_expectation(model: Model, constraint: Any, term: Any = None) -> Mode
     replaced = set(map(id, rows))
     kept = [item for item in record.expectations if id(item[0]) not in replaced]
     record.expectations = kept + declared
+    record.expectation_names.update(row.getname(True, relative_to=model) for row in rows)
     return model
 
 
@@ -200,10 +201,7 @@ def components(model: Model, given: Any, ctype: type, what: str) -> list[Any]:
     if not isinstance(found, IndexedComponent_slice) and hasattr(found, "ctype"):
         if found.ctype is not ctype:
             raise OptionError(f"{what} takes {ctype.__name__}s, and '{found.name}' is not one.")
-        block = found.parent_block()
-        while block is not None and block is not model:
-            block = block.parent_block()
-        if block is None:
+        if not _is_within(found, model):
             raise OptionError(
                 f"{what} has '{found.name}' from another model. Pass this model's own, or its name."
             )
@@ -211,6 +209,39 @@ def components(model: Model, given: Any, ctype: type, what: str) -> list[Any]:
     if isinstance(given, str) or not isinstance(found, Iterable):
         raise OptionError(f"{what} has {given!r}, which is not a {ctype.__name__} of the model.")
     return [item for part in found for item in components(model, part, ctype, what)]
+
+
+def _is_within(component: Any, model: Model) -> bool:
+    block = component.parent_block()
+    while block is not None and block is not model:
+        block = block.parent_block()
+    return block is not None
+
+
+def check_still_declared(model: Model, record: Record) -> None:
+    """A declaration holds components, not names: one that is made anew is not declared."""
+    for argument in ("first_stage", "uncertain", "probabilities"):
+        listed = getattr(record.declaration, argument, None)
+        for item in listed if isinstance(listed, list) else [listed]:
+            # Probabilities may come from outside the model; a deleted Param has no block at all.
+            if hasattr(item, "parent_block") and (
+                item.parent_block() is None
+                if argument == "probabilities"
+                else not _is_within(item, model)
+            ):
+                raise ModelError(
+                    f"'{item.name}' is in {argument}=, but has since been deleted or replaced. "
+                    "Declare the model again, with the components that it has now."
+                )
+    declared = {id(row) for row, _ in record.expectations}
+    present = sum(_is_within(row, model) for row, _ in record.expectations)
+    for name in sorted(record.expectation_names) if present < len(declared) else ():
+        row = model.find_component(name)
+        if getattr(row, "ctype", None) is Constraint and row.active and id(row) not in declared:
+            raise ModelError(
+                f"Constraint '{name}' has replaced a declared expectation. Call "
+                "dro.declare_expectation on it, or give it another name."
+            )
 
 
 def entries(listed: list[Any]) -> list[Any]:

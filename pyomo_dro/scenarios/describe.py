@@ -9,6 +9,7 @@ from pyomo.common.gc_manager import PauseGC
 from pyomo_dro.errors import ModelError, UnsupportedError
 from pyomo_dro.scenarios.contents import read_contents
 from pyomo_dro.scenarios.declaration import Samples, record_of
+from pyomo_dro.scenarios.declare import check_still_declared
 from pyomo_dro.scenarios.one_scenario import describe_samples
 from pyomo_dro.scenarios.problem import Model, Problem
 from pyomo_dro.scenarios.written_out import describe_scenarios
@@ -26,6 +27,7 @@ def describe(model: Model, samples: Any = None, *, live: bool = False) -> Proble
             f"Model '{model.name}' does not say what is uncertain. Call dro.declare_scenarios or "
             "dro.declare_samples first."
         )
+    check_still_declared(model, record)
     if record.applied is not None:
         record.applied.check_unedited()
     if samples is not None:
