@@ -1,5 +1,6 @@
 """An edit after a declaration or a transformation is followed or refused, and never ignored."""
 
+import gc
 import pickle
 
 import numpy as np
@@ -205,3 +206,14 @@ def test_an_expectation_that_is_made_anew():
         dro.solve(m)
     dro.declare_expectation(m, m.extra)
     assert dro.solve(m).value == pytest.approx(12 + 3 * 0.5)  # (14 - 12) / 4 is short
+
+
+def test_an_indexed_constraint_that_is_deleted_after_the_transformation():
+    m = one_scenario(1)
+    m.floor = pyo.Constraint([0], rule=lambda m, _: m.short >= 1)
+    transform(m).del_component("floor")
+    gc.collect()
+    with pytest.raises(dro.ModelError, match="has been deleted"):
+        by_highs(m)
+    assert dro.solve(m).value == pytest.approx(best())
+    assert by_highs(m) == pytest.approx(best())

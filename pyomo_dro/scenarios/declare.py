@@ -25,6 +25,7 @@ from pyomo_dro.scenarios.probabilities import (
 )
 from pyomo_dro.scenarios.problem import Expression, Model
 from pyomo_dro.scenarios.samples import read_table
+from pyomo_dro.scenarios.snapshot import is_deleted
 
 
 def declare_samples(
@@ -212,7 +213,7 @@ def components(model: Model, given: Any, ctype: type, what: str) -> list[Any]:
 
 
 def _is_within(component: Any, model: Model) -> bool:
-    block = component.parent_block()
+    block = None if is_deleted(component) else component.parent_block()
     while block is not None and block is not model:
         block = block.parent_block()
     return block is not None
@@ -225,9 +226,7 @@ def check_still_declared(model: Model, record: Record) -> None:
         for item in listed if isinstance(listed, list) else [listed]:
             # Probabilities may come from outside the model; a deleted Param has no block at all.
             if hasattr(item, "parent_block") and (
-                item.parent_block() is None
-                if argument == "probabilities"
-                else not _is_within(item, model)
+                is_deleted(item) if argument == "probabilities" else not _is_within(item, model)
             ):
                 raise ModelError(
                     f"'{item.name}' is in {argument}=, but has since been deleted or replaced. "

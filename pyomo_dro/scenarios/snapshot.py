@@ -67,6 +67,11 @@ class BlockSnapshot(Snapshot):
         return None if item is None else f"'{item.name}' has been changed"
 
 
+def is_deleted(item: Any) -> bool:
+    """An entry may outlive its component, and then cannot be asked for its block."""
+    return item.parent_component() is None or item.parent_block() is None
+
+
 def _statements(block: Any) -> Iterator[Any]:
     for component in block.component_objects(active=True):
         if isinstance(component, ActiveComponent) and component.ctype.__name__ not in _SILENT:

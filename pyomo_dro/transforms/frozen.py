@@ -21,7 +21,7 @@ from pyomo_dro.scenarios.movable import expressions_of
 from pyomo_dro.scenarios.probabilities import read_probabilities
 from pyomo_dro.scenarios.problem import Expression, Problem, Variable
 from pyomo_dro.scenarios.samples import read_table
-from pyomo_dro.scenarios.snapshot import Snapshot
+from pyomo_dro.scenarios.snapshot import Snapshot, is_deleted
 from pyomo_dro.transforms.perturbation.reading import range_of
 
 _SLACK = 1e-6  # a variable may be fixed at a solver's value, which meets its bounds only roughly
@@ -86,7 +86,7 @@ class Frozen:
         if (item := self.snapshot.changed()) is not None:
             return f"'{item.name}' has been changed"
         for item in self.snapshot:
-            if item.parent_block() is None:
+            if is_deleted(item):
                 return f"'{item.name}' has been deleted"
         copied = set(map(id, self.copied))
         for row in _rows_outside(self.model, block) if copied else ():

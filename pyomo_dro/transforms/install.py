@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from itertools import filterfalse
 
 from pyomo_dro.errors import ModelError
 from pyomo_dro.scenarios.declaration import Applied, record_of
 from pyomo_dro.scenarios.problem import Model
+from pyomo_dro.scenarios.snapshot import is_deleted
 
 BLOCK_NAME = "dro"
 
@@ -37,7 +39,7 @@ def _take_off(model: Model, applied: Applied | None) -> None:
     if applied is not None:
         if model.component(BLOCK_NAME) is applied.block:
             model.del_component(BLOCK_NAME)
-        for item in applied.deactivated:
+        for item in filterfalse(is_deleted, applied.deactivated):
             item.activate()
         record_of(model).applied = None
 
@@ -46,6 +48,6 @@ def _put_on(model: Model, applied: Applied | None) -> None:
     if applied is not None:
         if model.component(BLOCK_NAME) is not applied.block:
             model.add_component(BLOCK_NAME, applied.block)
-        for item in applied.deactivated:
+        for item in filterfalse(is_deleted, applied.deactivated):
             item.deactivate()
         record_of(model).applied = applied
