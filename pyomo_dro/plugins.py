@@ -5,6 +5,7 @@ Every `pyomo` command imports this file, so the code that does the work loads on
 
 from __future__ import annotations
 
+import re
 from abc import ABC, abstractmethod
 from typing import Any, NoReturn, Self
 
@@ -20,8 +21,10 @@ _PYOMO_KEYWORDS = {
     "file_determinism",
     "keepfiles",
     "report_timing",
+    "solver_io",
     "symbolic_solver_labels",
     "timelimit",  # also passed on its own
+    "validate",
     "warmstart",
 }
 
@@ -69,8 +72,11 @@ class _Solver(ABC):
     name: str
     _time_option: str
 
-    def __init__(self, options: Any = None, **_: Any) -> None:
-        self.options = Bunch(**(options or {}))
+    def __init__(self, options: Any = None, **keywords: Any) -> None:
+        """Other keywords are options too, as they are in `solve`."""
+        self.options = Bunch()
+        self.set_options(options)
+        self.set_options(keywords)
 
     def __enter__(self) -> Self:
         return self
@@ -91,7 +97,8 @@ class _Solver(ABC):
         """From a mapping, or from text such as "tol=1e-8 max_iter=100"."""
         if isinstance(options, str):
             options = OptSolver._options_string_to_dict(options)
-        self.options.update(dict(options or {}))
+        for name, setting in dict(options or {}).items():
+            self.options[name] = setting
 
     def solve(
         self,
@@ -105,9 +112,17 @@ class _Solver(ABC):
         """Other keywords, like the entries of `options`, override the solver's own options."""
         given = {**self.options, **(keywords.pop("options", None) or {}), **keywords}
         options = {name: value for name, value in given.items() if name not in _PYOMO_KEYWORDS}
-        if timelimit:
+        if timelimit := timelimit or given.get("timelimit"):
             options[self._time_option] = float(timelimit)
         return self._solve(model, options, tee, load_solutions)
+
+    def version(self) -> tuple[int, ...] | None:
+        """As for Pyomo's solvers: a tuple of numbers, or None if it is not known."""
+        found = re.search(r"\d+(\.\d+)+", self._version_text())
+        return tuple(map(int, found[0].split("."))) if found else None
+
+    @abstractmethod
+    def _version_text(self) -> str: ...
 
     @abstractmethod
     def _solve(self, model: Any, options: dict[str, Any], tee: bool, load: bool) -> Any: ...
@@ -133,6 +148,11 @@ class IpoptSolver(_Solver):
             raise SolverError(ipopt.MISSING)
         return found
 
+    def _version_text(self) -> str:
+        from pyomo_dro.solvers import ipopt
+
+        return ipopt.version_text(self._executable)
+
     def _solve(self, model: Any, options: dict[str, Any], tee: bool, load: bool) -> Any:
         from pyomo_dro.solvers import ipopt
 
@@ -148,6 +168,14 @@ class RobustSolver(_Solver):
     name = "dro"
     _time_option = "time_limit"
     solution: Any = None
+
+    def _version_text(self) -> str:
+        from importlib import metadata
+
+        try:
+            return metadata.version("pyomo-dro")
+        except metadata.PackageNotFoundError:  # run from a checkout
+            return ""
 
     def config_block(self, init: bool = False) -> NoReturn:
         # That command would report the model's own objective, which is not the robust value.

@@ -97,6 +97,20 @@ def available(executable: str | None = None) -> bool:
     return find_executable() is not None or find_spec("casadi") is not None
 
 
+def version_text(executable: str | None = None) -> str:
+    """Text that names the version of the Ipopt that `solve` would run; empty if there is none."""
+    try:
+        if executable := executable or find_executable():
+            command = [executable, "--version"]
+            return subprocess.run(command, capture_output=True, text=True, check=False).stdout
+        if (spec := find_spec("casadi")) and spec.origin:
+            header = Path(spec.origin).with_name("include") / "coin-or" / "IpoptConfig.h"
+            return header.read_text(encoding="utf-8").partition("define IPOPT_VERSION ")[2]
+    except OSError:
+        pass
+    return ""
+
+
 def solve(
     model: Any,
     options: Mapping[str, Any],
