@@ -14,7 +14,11 @@ from typing import Any
 import numpy as np
 from pyomo.common.numeric_types import native_types
 from pyomo.core.expr import numeric_expr as nodes
-from pyomo.core.expr.relational_expr import EqualityExpression, RangedExpression
+from pyomo.core.expr.relational_expr import (
+    EqualityExpression,
+    RangedExpression,
+    RelationalExpression,
+)
 from pyomo.core.expr.visitor import identify_variables
 
 from pyomo_dro.arrays import Floats, Ints
@@ -40,6 +44,8 @@ def _kind(expr: Expression) -> int:
         kind = _NUMBER
     elif expr.is_named_expression_type():
         kind = _NAMED
+    elif isinstance(expr, RelationalExpression):
+        kind = _OTHER  # one class serves conditions with and without variables
     elif not expr.is_potentially_variable():
         kind = _CONSTANT
     elif not expr.is_expression_type():

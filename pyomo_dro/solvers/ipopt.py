@@ -5,12 +5,14 @@ Both read the same NL file, with the same options.
 
 from __future__ import annotations
 
+import io
 import os
 import shutil
 import subprocess
 import tempfile
 import time
 from collections.abc import Mapping
+from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,7 +20,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from pyomo.common import Executable
 from pyomo.common.errors import InfeasibleConstraintException, PyomoException
-from pyomo.core import SOSConstraint
+from pyomo.core import ConcreteModel, Expr_if, Objective, SOSConstraint, Var, inequality
 from pyomo.opt import ReaderFactory, TerminationCondition
 from pyomo.repn.plugins.nl_writer import NLWriter
 
@@ -156,7 +158,21 @@ def solve(
     return results
 
 
+@cache
+def _introduce_conditions() -> None:
+    """Pyomo's writer classifies each kind of condition by the first that it meets.
+
+    If that one has no variable, it fails, and takes all later ones for constants.
+    """
+    model = ConcreteModel()
+    x = model.x = Var(initialize=0)
+    conditions = x <= 1, x == 1, inequality(0, x, 1)
+    model.objective = Objective(expr=sum(Expr_if(condition, x, 0) for condition in conditions))
+    NLWriter().write(model, io.StringIO())
+
+
 def _write(model: Any, path: Path) -> Any:
+    _introduce_conditions()
     for ordered_set in model.component_data_objects(SOSConstraint, active=True):
         raise UnsupportedError(
             f"Ipopt would ignore the SOS constraint '{ordered_set.name}'. Use a mixed-integer "

@@ -15,11 +15,16 @@ from pyomo.common.gc_manager import PauseGC
 from pyomo.common.numeric_types import native_types
 from pyomo.core import ConcreteModel, Constraint, Integers, Var, value
 from pyomo.core.base.constraint import ConstraintData
-from pyomo.core.expr.numeric_expr import MonomialTermExpression
+from pyomo.core.expr.numeric_expr import (
+    Expr_ifExpression,
+    MonomialTermExpression,
+    NPV_Expr_ifExpression,
+)
 from pyomo.core.expr.relational_expr import EqualityExpression
 from pyomo.core.expr.visitor import sizeof_expression
 
 from pyomo_dro.errors import DataError, InfeasibleError, LimitError
+from pyomo_dro.scenarios.linear import leaves_in
 from pyomo_dro.scenarios.problem import Expression, Problem, Row, Template, Variable
 from pyomo_dro.transforms.shelf import Shelf, key_of, put_copy, put_row
 
@@ -258,6 +263,8 @@ class _Writer:
                 inner = self.copy(node.expr)
                 self.named[id(node)] = node if inner is node.expr and self.reuses(node) else inner
             return self.named[id(node)]
+        if isinstance(node, Expr_ifExpression) and (chosen := self.branch(node)) is not None:
+            return chosen
 
         new, changed, constant = [], False, True
         for arg in node.args:
@@ -270,6 +277,17 @@ class _Writer:
         if constant and node.is_numeric_type():
             return node._apply_operation(new)
         return node.create_node_with_local_data(tuple(new))
+
+    def branch(self, node: Expression) -> Expression | None:
+        """An Expr_if whose condition is on data, in a form that linear solvers read."""
+        condition = self.copy(node.args[0])
+        leaves = [leaf for leaf in leaves_in([condition]) if leaf.is_component_type()]
+        if not leaves:  # the other branch may not be defined at this data
+            return self.copy(node.args[1 if value(condition) else 2])
+        if any(leaf.is_variable_type() for leaf in leaves):
+            return None
+        holds = NPV_Expr_ifExpression((condition, 1, 0))  # it follows the Params that stay live
+        return holds * self.copy(node.args[1]) + (1 - holds) * self.copy(node.args[2])
 
     def first_met(self, leaf: Any) -> Expression:
         """What stands for a leaf that is the same in every scenario."""
