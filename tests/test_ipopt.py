@@ -122,3 +122,14 @@ def test_two_threads():
 
     with ThreadPoolExecutor(2) as pool:
         assert list(pool.map(least, range(1, 9))) == pytest.approx(range(-2, -18, -2))
+
+
+@pytest.mark.parametrize("sense", [1, -1])
+def test_export_suffixes_do_not_change_the_answer(sense):
+    m = disc(sense)
+    m.scaling_factor = pyo.Suffix(direction=pyo.Suffix.EXPORT)
+    m.scaling_factor.update([(m.x, 2), (m.y, 0.5), (m.inside, 10)])
+    m.priority = pyo.Suffix(direction=pyo.Suffix.EXPORT, datatype=pyo.Suffix.INT)
+    m.priority[m.x] = 1
+    assert pyo.check_optimal_termination(solve(m))
+    assert (m.x.value, m.y.value, m.dual[m.inside]) == pytest.approx((-1, -1, -sense / 2))

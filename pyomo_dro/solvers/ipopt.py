@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import io
 import os
+import re
 import shutil
 import subprocess
 import tempfile
@@ -20,7 +21,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from pyomo.common import Executable
 from pyomo.common.errors import InfeasibleConstraintException, PyomoException
-from pyomo.core import ConcreteModel, Expr_if, Objective, SOSConstraint, Var, inequality
+from pyomo.core import ConcreteModel, Expr_if, Objective, SOSConstraint, Suffix, Var, inequality
 from pyomo.opt import ReaderFactory, TerminationCondition
 from pyomo.repn.plugins.nl_writer import NLWriter
 
@@ -132,6 +133,8 @@ def solve(
             written = _write(model, path)
         except InfeasibleConstraintException as error:
             return unsolved(NAME, TerminationCondition.infeasible, str(error), load_solutions)
+        if not executable:
+            _drop_suffixes(model, path)
         defaults = _default_options(model, written)
 
         def run(remedy: dict[str, Any]) -> _Answer:
@@ -204,6 +207,13 @@ def _write(model: Any, path: Path) -> Any:
     if not written.variables:
         raise ModelError("The model has no free variable, so Ipopt has nothing to solve.")
     return written
+
+
+def _drop_suffixes(model: Any, path: Path) -> None:
+    """CasADi refuses the segments of export Suffixes, which are only hints to Ipopt."""
+    if any(suffix.export_enabled() for suffix in model.component_objects(Suffix)):
+        segment = re.compile(rb"^S\d+ \d+ .*\n(?:\d.*\n)*", re.MULTILINE)
+        path.write_bytes(segment.sub(b"", path.read_bytes()))
 
 
 def _default_options(model: Any, written: Any) -> dict[str, Any]:
