@@ -21,6 +21,7 @@ from pyomo_dro.scenarios.probabilities import (
     check_sample_size,
     is_keyed,
     read_probabilities,
+    scenario_rule,
     storable,
 )
 from pyomo_dro.scenarios.problem import Expression, Model
@@ -134,7 +135,7 @@ def declare_expectation(model: Model, constraint: Any, term: Any = None) -> Mode
     for row in rows:
         terms = None
         if isinstance(declaration, Scenarios):
-            rule = term if len(rows) == 1 else _rule_at(term, row)
+            rule = term if len(rows) == 1 else _rule_at(term, row, declaration.labels[0])
             terms = _expressions(model, rule, declaration.labels, "term=")
         declared.append((row, terms))
     replaced = set(map(id, rows))
@@ -144,14 +145,14 @@ def declare_expectation(model: Model, constraint: Any, term: Any = None) -> Mode
     return model
 
 
-def _rule_at(term: Any, row: Any) -> Any:
+def _rule_at(term: Any, row: Any, label: Any) -> Any:
     index = row.index() if isinstance(row.index(), tuple) else (row.index(),)
     if is_keyed(term) or not callable(term):
         raise OptionError(
             f"Constraint '{row.parent_component().name}' is indexed: pass a rule "
             "term=lambda m, s, j: ..., or declare its entries one by one."
         )
-    return lambda model, scenario: term(model, scenario, *index)
+    return scenario_rule(term, label, index, "term=")
 
 
 def _open_record(model: Model) -> Record:
@@ -222,7 +223,7 @@ def _is_within(component: Any, model: Model) -> bool:
 def check_still_declared(model: Model, record: Record) -> None:
     """A declaration holds components, not names: one that is made anew is not declared."""
     for argument in ("first_stage", "uncertain", "probabilities"):
-        listed = getattr(record.declaration, argument, None)
+        listed: Any = getattr(record.declaration, argument, None)
         for item in listed if isinstance(listed, list) else [listed]:
             # Probabilities may come from outside the model; a deleted Param has no block at all.
             if hasattr(item, "parent_block") and (

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import inspect
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from numbers import Real
 from typing import Any
 
@@ -14,7 +15,7 @@ from pyomo.core.base.indexed_component import IndexedComponent
 from pyomo_dro.arrays import Floats
 from pyomo_dro.errors import DataError, OptionError
 from pyomo_dro.scenarios.problem import Model
-from pyomo_dro.scenarios.values import evaluate
+from pyomo_dro.scenarios.values import evaluate, unmasked
 
 SUM_TOLERANCE = 1e-6
 
@@ -44,10 +45,36 @@ def by_scenario(model: Model, source: Any, labels: Iterable[Any], what: str) -> 
             f"{what} must give one value for each scenario: pass an indexed component, a mapping, "
             "a sequence or a rule (model, scenario)."
         )
-    items = [source(model, label) for label in labels] if callable(source) else list(source)
+    if callable(source):
+        rule = scenario_rule(source, labels[0], (), what)
+        return [rule(model, label) for label in labels]
+    items = list(source)
     if len(items) != len(labels):
         raise DataError(f"{what} has {len(items)} entries for {len(labels)} scenarios.")
     return items
+
+
+def scenario_rule(rule: Any, label: Any, index: tuple[Any, ...], what: str) -> Callable[..., Any]:
+    """The rule as one of (model, scenario). It may take a tuple whole or, as in Pyomo, in parts."""
+
+    def takes(*arguments: Any) -> bool:
+        try:
+            inspect.signature(rule).bind(None, *arguments, *index)
+        except TypeError:
+            return False
+        except ValueError:  # a built-in may not tell
+            pass
+        return True
+
+    if takes(label):
+        return lambda model, scenario: rule(model, scenario, *index)
+    if isinstance(label, tuple) and takes(*label):
+        return lambda model, scenario: rule(model, *scenario, *index)
+    arguments = ", ".join(map(repr, (label, *index)))
+    raise OptionError(
+        f"The rule in {what} cannot be called with (model, {arguments}). Give it an argument for "
+        "each of those."
+    )
 
 
 def storable(model: Model, probabilities: Any, labels: Iterable[Any]) -> Any:
@@ -70,7 +97,7 @@ def read_probabilities(model: Model, source: Any, labels: pd.Index) -> Floats:
         source = source.to_numpy()
     try:
         if isinstance(source, np.ndarray) and source.shape == (len(labels),):
-            values = source.astype(float)
+            values = unmasked(source).astype(float)
         else:
             items = by_scenario(model, source, labels, "probabilities=")
             values = np.array(

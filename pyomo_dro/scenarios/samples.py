@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import math
+from collections.abc import Iterable, Mapping
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +14,7 @@ from pyomo.core.base.param import Param
 from pyomo_dro.arrays import Floats
 from pyomo_dro.errors import DataError, ModelError
 from pyomo_dro.scenarios.problem import Column, Model
+from pyomo_dro.scenarios.values import unmasked
 
 
 class SampleTable(NamedTuple):
@@ -107,14 +110,18 @@ def _match(param: Any, table: Any) -> _Piece:
     """Order the table's columns like the Param's index."""
     indices = list(param.index_set()) if param.is_indexed() else []
     params = [param[index] for index in indices] if param.is_indexed() else [param]
+    # Rows in a list have no labels to match with other tables, even once they are stacked.
+    is_list = isinstance(table, list | tuple)
     if isinstance(table, Mapping):
         table = pd.DataFrame(table) if param.is_indexed() else pd.Series(table)
-    labels = table.index if isinstance(table, pd.DataFrame | pd.Series) else None
+    elif param.is_indexed() and is_list:
+        table = _stacked(param.name, table)
+    labels = table.index if isinstance(table, pd.DataFrame | pd.Series) and not is_list else None
     if isinstance(table, pd.DataFrame) and param.is_indexed():
         order = _column_order(param.name, indices, table.columns)
         params = [params[k] for k in order]
     try:
-        values = np.asarray(table)
+        values = np.asarray(unmasked(table))
     except ValueError:
         raise DataError(f"The samples of '{param.name}' have rows of unequal length.") from None
     if values.ndim == 0 or np.prod(values.shape[1:], dtype=int) != len(params):
@@ -122,7 +129,41 @@ def _match(param: Any, table: Any) -> _Piece:
             f"The samples of '{param.name}' have shape {values.shape}, but it has {len(params)} "
             f"entries. Give a row for each sample, with {len(params)} values."
         )
+    _check_grid(param, indices, values.shape)
     return _Piece(param.name, params, values.reshape(len(values), len(params)), labels)
+
+
+def _stacked(name: str, rows: Any) -> Any:
+    """Rows with labels of their own become a table, so that they match by label."""
+    labelled = [isinstance(row, pd.Series | Mapping) for row in rows]
+    if not any(labelled):
+        return rows
+    if not all(labelled) or any(len(set(row.keys())) < len(row) for row in rows):
+        raise DataError(
+            f"Some samples of '{name}' have no labels, or repeat one. Label each value of every "
+            "row once, or pass plain arrays."
+        )
+    return pd.DataFrame([pd.Series(row) for row in rows])
+
+
+def _check_grid(param: Any, indices: list[Any], shape: tuple[int, ...]) -> None:
+    """A sample with several axes must have those of the Param, if that has several too."""
+
+    def axes(sizes: Iterable[int]) -> list[int]:
+        return [size for size in sizes if size != 1]
+
+    given = axes(shape[1:])
+    if len(given) < 2 or not all(isinstance(index, tuple) for index in indices):
+        return
+    levels = [list(dict.fromkeys(level)) for level in zip(*indices, strict=False)]
+    grids = [axes(map(len, param.index_set().subsets()))]
+    if math.prod(map(len, levels)) == len(indices) and list(product(*levels)) == indices:
+        grids.append(axes(map(len, levels)))
+    if given not in grids:
+        raise DataError(
+            f"The samples of '{param.name}' have shape {shape}, but its index needs "
+            f"{(shape[0], *grids[-1])}. Put the axes in the order of the index."
+        )
 
 
 def _column_order(name: str, indices: list[Any], headers: pd.Index) -> list[int]:

@@ -22,6 +22,15 @@ _NUMPY_NAMES = {name: "arc" + name[1:] for name in ("asin", "acos", "atan")} | {
 }
 
 
+def unmasked(table: Any) -> Any:
+    """The user's array, or list of rows, with NaN for each value that a mask hides."""
+    if isinstance(table, np.ma.MaskedArray):
+        return np.where(table.mask, np.nan, table.data) if table.mask.any() else table.data
+    if isinstance(table, list | tuple) and np.ma.MaskedArray in set(map(type, table)):
+        return [unmasked(row) for row in table]
+    return table
+
+
 def columns_of(template: Template) -> dict[int, Floats]:
     return {id(column.param): template.data[:, k] for k, column in enumerate(template.columns)}
 

@@ -11,6 +11,7 @@ import pandas as pd
 
 from pyomo_dro.errors import DataError
 from pyomo_dro.scenarios.joining import name_of
+from pyomo_dro.scenarios.values import unmasked
 
 Path: TypeAlias = tuple[Hashable, ...]  # the keys that lead from a row to one of its items
 
@@ -26,6 +27,7 @@ def read_rows(samples: Any) -> tuple[pd.Index, list[Any]]:
 
 
 def _split(samples: Any) -> tuple[pd.Index | None, list[Any]]:
+    samples = unmasked(samples)
     if isinstance(samples, pd.DataFrame):
         if not samples.columns.is_unique:
             repeated = samples.columns[samples.columns.duplicated()][0]
