@@ -90,3 +90,39 @@ def test_both_routes_agree(k, loss, case, n):
 @pytest.mark.parametrize("loss", [portfolio, newsvendor, cvar])
 def test_both_routes_agree_on_a_users_divergence(loss, case):
     check(loss, case, 30, Triangular())
+
+
+def log_utility(sense, budget):
+    returns = np.exp(np.random.default_rng(0).normal(0.05, [0.05, 0.2, 0.3, 0.4], (50, 4)))
+    m = pyo.ConcreteModel()
+    m.r = pyo.Param(range(4), mutable=True, initialize=1)
+    m.x = pyo.Var(range(4), bounds=(0, None))
+    if budget is not None:
+        m.budget = pyo.Constraint(expr=sum(m.x.values()) <= budget)
+    m.goal = pyo.Objective(expr=-sense * pyo.log(sum(m.r[j] * m.x[j] for j in m.x)), sense=sense)
+    dro.declare_samples(m, samples={"r": returns}, first_stage=[m.x])
+    return m
+
+
+@pytest.mark.parametrize("sense", [1, -1])
+@pytest.mark.parametrize("budget", [1e-6, 1e6, 1e9, 1e12])
+def test_log_utility_moves_by_the_log_of_the_budget(sense, budget):
+    unit, found = (dro.solve(log_utility(sense, b), dro.KL(radius=0.01)) for b in (1, budget))
+    assert found.status == "optimal"
+    assert found.value == pytest.approx(unit.value - sense * np.log(budget), rel=2e-6)
+
+
+@pytest.mark.parametrize("sense", [1, -1])
+@pytest.mark.parametrize("divergence", [None, dro.KL(radius=0.1)])
+@pytest.mark.parametrize("curve", [pyo.log, pyo.sqrt])
+@pytest.mark.parametrize("is_recourse", [False, True])
+def test_a_gain_that_flattens_but_never_ends_is_unbounded(sense, divergence, curve, is_recourse):
+    m = pyo.ConcreteModel()
+    m.d = pyo.Param(mutable=True, initialize=1, within=pyo.PositiveReals)
+    m.x = pyo.Var(bounds=(0, 1))
+    m.y = pyo.Var(bounds=(1, None), initialize=1)
+    m.goal = pyo.Objective(expr=sense * (m.x - m.d * curve(m.y)), sense=sense)
+    first = [m.x] if is_recourse else [m.x, m.y]
+    dro.declare_samples(m, samples={"d": [1, 2, 3, 1.5]}, first_stage=first)
+    with pytest.raises(dro.UnboundedError):
+        dro.solve(m, divergence)

@@ -15,10 +15,12 @@ from pyomo_dro.engine.losses import Losses
 from pyomo_dro.engine.master import FEASIBILITY, OBJECTIVE, Master
 from pyomo_dro.engine.polyhedron import MOST_ENTRIES, Polyhedron
 from pyomo_dro.engine.program import Box, Program, Rows
-from pyomo_dro.engine.search import Candidate, Infeasible, Search, Side, Unbounded
+from pyomo_dro.engine.runaway import falls_for_ever
+from pyomo_dro.engine.search import Candidate, Infeasible, OutOfScale, Search, Side, Unbounded
 from pyomo_dro.engine.steps import Steps, coincide
 
 _FAR = 1e6  # in a scaled program, a decision this far out may be running away
+_LARGE = 1e3  # from here, a smooth loss's decisions need other units
 
 
 @dataclass
@@ -139,6 +141,12 @@ class CuttingPlanes:
             vertex = self._update_bound(search, bounds)
             if search is self.search:
                 search.report()
+            if search.best is not None and not self.program.is_linear:
+                self._check_scale(search.best.x, bounds, search.allowance)
+            elif search.best is not None and vertex is None and abs(search.best.x).max() > far:
+                if self.has_ray():
+                    raise Unbounded
+                far = math.inf
             if search.is_closed:
                 # At a kink the master's optimum is exact, where the best point is only close.
                 is_rough = self.question.start is not None and self.effort.tol > 1e-5
@@ -149,13 +157,27 @@ class CuttingPlanes:
                 return
             gain = max(before[0] - search.value, search.bound - before[1])
             idle = 0 if gain > search.rounding else idle + (1 if vertex is not None else 0.1)
-            if search.best is not None and np.abs(search.best.x).max(initial=0.0) > far:
-                if vertex is None and self.has_ray():
-                    raise Unbounded
-                far = math.inf if vertex is None else far
             x = steps.next(x, self.gradient, vertex)
             if vertex is not None and search.best is not None:
                 master.drop_idle([vertex, x, search.best.x])
+
+    def _check_scale(self, x: Floats, bounds: Box, allowance: float) -> None:
+        is_large = np.abs(x[~self.program.integer]).max(initial=0.0) > _LARGE
+        is_far = is_large or np.abs(x).max(initial=0.0) > _FAR
+        if is_far and falls_for_ever(x, self.rows, bounds, self._value_at, allowance):
+            raise Unbounded
+        if is_large:
+            raise OutOfScale(x)
+
+    def _value_at(self, x: Floats) -> float:
+        """The worst case, or infinity where x is infeasible."""
+
+        def worst(oracle: Losses) -> float:
+            values = self._finite(oracle.at(x, self.effort.seconds_left))
+            return self.question.weigh(values).value if np.isfinite(values).all() else math.inf
+
+        is_feasible = all(side.is_met_by(worst(oracle)) for side, oracle in self.oracles.sides)
+        return worst(self.oracles.objective) if is_feasible else math.inf
 
     def _solve_master(self) -> Outcome:
         return self.master.lp.solve_in(self.effort)

@@ -19,7 +19,7 @@ from pyomo_dro.engine.optimizer import Effort, Evaluation, Optimum
 from pyomo_dro.engine.program import Program
 from pyomo_dro.engine.scaling import scaled
 from pyomo_dro.engine.scenario_cuts import ScenarioCuts
-from pyomo_dro.engine.search import Infeasible, Question, Search, Unbounded, sides_of
+from pyomo_dro.engine.search import Infeasible, OutOfScale, Question, Search, Unbounded, sides_of
 from pyomo_dro.errors import InfeasibleError, SolverError, TimeLimitError, UnboundedError
 from pyomo_dro.sets.ball import Divergence
 
@@ -27,6 +27,7 @@ CUTTING_PLANES, EXTENSIVE_FORM = "cutting planes", "extensive form"
 SCENARIO_CUTS = "cuts by scenario"
 _TIE_BREAK = 1e-6
 _FEW = 8
+_MOST_RESCALINGS = 8  # each follows a thousandfold growth
 
 
 class Engine:
@@ -35,12 +36,18 @@ class Engine:
     def __init__(
         self, program: Program, make_losses: Callable[..., Losses] = Losses, method: str = ""
     ) -> None:
-        self.program, self.units = scaled(program)
+        self._unscaled = None if program.is_linear else program
+        self._scale(program)
         self.make_losses, self.method = make_losses, method
-        self.sides = sides_of(self.program.expectations)
         self.is_tied = len(self.program.ties.limits.lower) > 0
         self._is_coupled = False  # an expectation has turned out to change the recourse
         self._point: Floats | None = None
+
+    def _scale(self, program: Program, seen: Floats | None = None) -> None:
+        self.program, self.units = scaled(program, seen)
+        self.sides = sides_of(self.program.expectations)
+        for oracle in ("_losses", "_oracles"):
+            vars(self).pop(oracle, None)
 
     @property
     def can_solve(self) -> bool:
@@ -120,12 +127,10 @@ class Engine:
         among: Bools | None = None,
     ) -> Optimum:
         among = np.ones(self.program.size, bool) if among is None else among
-        start = None if start is None else start / self.units.decisions
-        search = Search(Question(divergence, probabilities, among, effort, start))
-        search.method = self._choose(divergence)
         try:
-            self._run_until_stopped(search)
-            return self._optimum(search)
+            return self._optimum(
+                self._search(Question(divergence, probabilities, among, effort, start))
+            )
         except Infeasible as error:
             raise InfeasibleError(why_infeasible(self.program, among, error.suspects)) from None
         except UnboundedRecourse as error:
@@ -135,6 +140,22 @@ class Engine:
                 "The model is unbounded: the objective improves without limit. Add the missing "
                 "bounds or constraints, or check the objective's sense."
             ) from None
+
+    def _search(self, question: Question) -> Search:
+        seen = np.zeros(self.program.dimension)
+        for _ in range(_MOST_RESCALINGS):
+            start = None if question.start is None else question.start / self.units.decisions
+            search = Search(replace(question, start=start))
+            search.method = self._choose(question.divergence)
+            try:
+                self._run_until_stopped(search)
+                return search
+            except OutOfScale as far:
+                assert self._unscaled is not None
+                x = far.x * self.units.decisions
+                question, seen = replace(question, start=x), np.maximum(seen, np.abs(x))
+                self._scale(self._unscaled, seen)
+        raise Unbounded
 
     def _run_until_stopped(self, search: Search) -> None:
         try:

@@ -76,6 +76,7 @@ class LinearProgram:
             primal_feasibility_tolerance=tolerance,
             dual_feasibility_tolerance=MASTER_TOLERANCE,
             small_matrix_value=1e-12,
+            ipm_iteration_limit=1000,  # on an ill-scaled LP it can go round for ever
         )
         rows, columns = len(limits.lower), len(cost)
         starts = np.searchsorted(matrix.row, np.arange(rows + 1))

@@ -11,6 +11,7 @@ import numpy as np
 
 from pyomo_dro.arrays import Floats, Ints
 from pyomo_dro.engine.program import Box, Entries, Program, Rows
+from pyomo_dro.engine.smooth import RescaledLoss, SmoothLoss
 
 _HARMLESS = 5  # a variable or row within this many doublings of the others keeps their scale
 
@@ -24,7 +25,8 @@ class Units:
     outputs: Floats
 
 
-def scaled(program: Program) -> tuple[Program, Units]:
+def scaled(program: Program, seen: Floats | None = None) -> tuple[Program, Units]:
+    """A smooth loss hides its decisions' sizes, so they keep their units until those are `seen`."""
     one, outputs = program.dimension, 1 + len(program.expectations.lower)
     first_rows = len(program.rows.limits.lower)
     # One matrix for all: a row and a column for each batch's, with the outputs shared.
@@ -35,7 +37,7 @@ def scaled(program: Program) -> tuple[Program, Units]:
         row_maps.append(np.append(rows + np.arange(batch.row_count), np.arange(outputs)))
         col_maps.append(np.append(np.arange(one + 1), columns + np.arange(len(batch.integer))))
         rows, columns = rows + batch.row_count, columns + len(batch.integer)
-    sizes = [np.ones(1)]
+    sizes: list[Floats] = [np.ones(1)]
     sizes += [_typical(b.values[:, :: b.size // 200 + 1]) for b in program.batches]
     matrices = [program.rows.entries, *(batch.entries for batch in program.batches)]
     limits = np.hstack([program.rows.limits, *(batch.limits for batch in program.batches)])
@@ -50,10 +52,21 @@ def scaled(program: Program) -> tuple[Program, Units]:
         *(Entries.fixed(outputs + np.arange(limits.shape[1]), one, _size(side)) for side in limits),
     )
     is_rigid = np.concatenate([program.integer, [True], *(b.integer for b in program.batches)])
+    given = np.ones(columns)
+    if seen is not None:
+        fitted = _units(whole, rows, outputs, is_rigid, one, _size(bounds))[1][:one]
+        likely = np.minimum(np.minimum(fitted, np.ptp(program.bounds, axis=0)), seen.max())
+        given[:one] = 2.0 ** np.floor(np.log2(np.maximum(np.maximum(likely, seen), 1.0)))
+        given[is_rigid] = 1.0
+        whole = whole._replace(weight=whole.weight * given[whole.col])
     is_rigid[:one] |= not program.is_linear
     row_unit, col_unit = _units(whole, rows, outputs, is_rigid, one, _size(bounds))
+    col_unit *= given
     if not program.is_linear:
         row_unit[0] = 1.0
+
+    def in_units(loss: SmoothLoss | None) -> SmoothLoss | None:
+        return loss if loss is None or seen is None else RescaledLoss(loss, col_unit[:one])
 
     def rescale(entries: Entries, k: int) -> Entries:
         factor = col_unit[col_maps[k][entries.col]] / row_unit[row_maps[k][entries.row]]
@@ -65,6 +78,7 @@ def scaled(program: Program) -> tuple[Program, Units]:
             entries=rescale(batch.entries, k),
             limits=Box(*(batch.limits / row_unit[row_maps[k][:-outputs]])),
             bounds=Box(*(batch.bounds / col_unit[col_maps[k][one + 1 :]])),
+            smooth=in_units(batch.smooth),
         )
         for k, batch in enumerate(program.batches, start=1)
     ]
@@ -78,6 +92,7 @@ def scaled(program: Program) -> tuple[Program, Units]:
         batches=batches,
         expectations=Box(*(program.expectations / units.outputs[1:])),
         ties=_scaled_ties(program, units),
+        smooth=in_units(program.smooth),
     )
     return result, units
 

@@ -27,6 +27,13 @@ class Unbounded(Exception):
     pass
 
 
+class OutOfScale(Exception):
+    """A smooth loss has led to this decision, so far out that the master takes slopes for zero."""
+
+    def __init__(self, x: Floats) -> None:
+        self.x = x
+
+
 class Side(NamedTuple):
     """sign * E[term of the expectation] <= limit."""
 

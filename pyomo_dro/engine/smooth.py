@@ -371,6 +371,30 @@ class SmoothLoss:
         return np.reshape(rows, (len(rows), self.dimension)), np.array(sides)
 
 
+class RescaledLoss(SmoothLoss):
+    """The same loss, with each variable measured in its unit."""
+
+    def __init__(self, loss: SmoothLoss, units: Floats) -> None:
+        super().__init__(loss.parts, loss.size, loss.dimension)
+        self.units = units
+
+    def at(self, x: Floats) -> Floats:
+        return super().at(x * self.units)
+
+    def gradient(self, weights: Floats) -> Floats:
+        return super().gradient(weights) * self.units
+
+    def jacobian(self) -> Floats:
+        return super().jacobian() * self.units
+
+    def hessian(self, weights: Floats) -> Floats:
+        return super().hessian(weights) * np.outer(self.units, self.units)
+
+    def domain(self, most: int = 5) -> tuple[Floats, Floats]:
+        rows, sides = super().domain(most)
+        return rows * self.units, sides
+
+
 def _finite(values: Floats) -> Floats:
     finite = np.isfinite(values)
     return values if finite.all() else np.where(finite, values, 0.0)

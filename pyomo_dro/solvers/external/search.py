@@ -90,7 +90,37 @@ class Search:
                     )
                 return "stalled"
             self._round()
+        if self.master.driver.family == "ipopt":
+            self._refuse_runaway()
         return "optimal" if self.proven else "locally_optimal"
+
+    def _refuse_runaway(self) -> None:
+        """Ipopt stops where the slope is small, which a logarithm's is on its way to infinity."""
+        assert self.best is not None
+        copy, point = self.copy, self.best.point
+        is_open = np.isinf(np.where(point > 0, copy.upper, copy.lower))
+        far = copy.free & is_open & (np.abs(point) > BOXES[-1])
+        if not far.any():
+            return
+        copy.move_to(np.where(far, 10 * point, point))
+        with copy.fixed(far):
+            answer, _ = self.master.solve(self.master.with_cuts([self.best.weights]))
+        gain = self.best.value - self._value_of(copy.evaluation())
+        copy.move_to(point)
+        if answer.ending == "solved" and gain > 10 * self.effort.tol * abs(self.best.value):
+            raise self._unbounded()
+
+    def _unbounded(self) -> UnboundedError:
+        return UnboundedError(
+            f"Objective '{self.copy.problem.objective.name}' improves without limit. Add the "
+            "missing bound or constraint."
+        )
+
+    def _value_of(self, found: Evaluation) -> float:
+        """The worst case, or infinity if it breaks an expectation."""
+        if not np.isfinite(self._finite(found)).all() or self._violated(found):
+            return math.inf
+        return float(self._worst(found.losses) @ self._finite(found))
 
     @property
     def _done(self) -> bool:
@@ -132,12 +162,8 @@ class Search:
                 if inside and first.ending == "failed" and not self.copy.integer.any():
                     return answer, level
                 found = self.copy.evaluation()
-                value = self._worst(found.losses) @ np.where(self.q > 0, found.losses, 0.0)
-                if self._violated(found):
-                    value = math.inf
-                if min(value, self.best.value if self.best else math.inf) > level + 1e-6 * abs(
-                    level
-                ):
+                value = min(self._value_of(found), self.best.value if self.best else math.inf)
+                if value > level + 1e-6 * abs(level):
                     return answer._replace(bound=-math.inf), -math.inf
             is_endless = first.ending == "unbounded" or (
                 first.ending == "infeasible or unbounded" and self.best is not None
@@ -147,10 +173,7 @@ class Search:
             elif "infeasible" in answer.ending and not is_endless:
                 return Answer("infeasible"), level
             elif is_endless or (answer.ending == "solved" and not inside):
-                raise UnboundedError(
-                    f"Objective '{self.copy.problem.objective.name}' improves without limit. Add "
-                    "the missing bound or constraint."
-                )
+                raise self._unbounded()
             else:
                 raise self.master.driver.no_answer(first.message)
 

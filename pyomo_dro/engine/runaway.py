@@ -1,0 +1,36 @@
+"""Whether a smooth loss falls for ever. Its slope may vanish while it does, as a logarithm's."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from itertools import pairwise
+
+import numpy as np
+
+from pyomo_dro.arrays import Floats
+from pyomo_dro.engine.highs import LinearProgram, Outcome
+from pyomo_dro.engine.program import Box, Rows
+
+_FARTHEST = 1e18  # HiGHS takes 1e20 for infinity
+_STRIDE = 30.0
+
+
+def falls_for_ever(
+    x: Floats, rows: Rows, bounds: Box, value_at: Callable[[Floats], float], least: float
+) -> bool:
+    """Whether the value falls by `least` at every stride along the way that x has come."""
+    size = float(np.abs(x).max())
+    ray = _ray_near(x / size, rows, bounds)
+    if ray is None:
+        return False
+    strides = max(int(np.log(_FARTHEST / size) / np.log(_STRIDE)), 1)
+    values = (value_at(x + size * (_STRIDE**k - 1) * ray) for k in range(strides + 1))
+    return all(after < before - least for before, after in pairwise(values))
+
+
+def _ray_near(heading: Floats, rows: Rows, bounds: Box) -> Floats | None:
+    """A direction that the first stage never stops, within a thousandth of `heading`."""
+    near = np.where(np.abs(heading) > 1e-3, [heading - 1e-3, heading + 1e-3], 0.0)
+    box = Box(*np.clip(near, *bounds.directions()))
+    lp = LinearProgram(np.zeros(len(heading)), box, rows.entries.merged(), rows.limits.directions())
+    return lp.point() if lp.solve() is Outcome.OPTIMAL else None
