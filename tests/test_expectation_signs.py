@@ -133,3 +133,12 @@ def test_a_mutable_level_stays_live(relation, sense, term):
     m.ten = 20
     pyo.SolverFactory("highs").solve(m)
     assert m.x.value == pytest.approx(20 - term)
+
+
+@pytest.mark.parametrize("row", ["(0, E(d[s] * x), 5)", "E(d[s] * x) <= 5", "3 <= E(d[s] * x)"])
+def test_a_fixed_variable_marks_the_side(row):
+    m = model("raw", row, "d[s] * x", 1)
+    m.x.fix(1)
+    assert dro.solve(m).value == pytest.approx(1)
+    with pytest.raises(dro.InfeasibleError):  # the mean ranges from 2.6 to 5.4
+        solved(m)

@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 from pyomo.common.numeric_types import native_types
+from pyomo.core.expr.numvalue import is_potentially_variable
 from pyomo.core.expr.relational_expr import EqualityExpression
 
 from pyomo_dro.arrays import Bools
@@ -115,8 +116,7 @@ def _sign(
     by_params = numbers.sign_by_params()
     if not varying.any():
         sign = by_params or numbers.sign_by_value() or total.sign_shown(total.spread > 0)
-        if not sign and has_limit and not all(map(is_constant, terms)):
-            sign = int(numbers.is_mean(numbers.plus))  # variables of coefficient 0 mark the side
+        sign = sign or numbers.sign_by_idle_variables()
         if not (sign or numbers.params or np.ptp(total.constants)):
             return 1, False  # all terms are equal, so the weights do not matter
     if sign and (by_params == -sign if by_params else numbers.are_reversed(sign)):
@@ -164,6 +164,14 @@ class _Numbers:
             return 0
         places = {1: (self.plus, self.minus), -1: (self.minus, self.plus)}
         return sum(s for s, (own, other) in places.items() if self.is_mean(own) and other == 0)
+
+    def sign_by_idle_variables(self) -> int:
+        """Variables that are fixed, or multiplied by 0, still mark the side of the terms."""
+        marked = [is_potentially_variable(side) for side in self.sides]
+        if sum(marked) != 1 or not any(map(is_potentially_variable, self.terms)):
+            return 0
+        sign, number = (1, self.plus) if marked[0] else (-1, self.minus)
+        return sign if self.is_mean(number) else 0
 
     def are_reversed(self, sign: int) -> bool:
         candidates = (self.plus, -self.minus, self.plus - self.minus)
