@@ -52,12 +52,18 @@ class Affine:
         gradient = sums_by_group(fixed.col, terms, self.dimension)
         if not len(varying.row):
             return gradient
-        weighted = duals * weights
-        if self.count * len(self.all_values) <= 8 * len(varying.row):
-            moments = (weighted @ self.all_values.T)[varying.row, varying.source]
-        else:
-            moments = np.einsum("en,en->e", weighted[varying.row], self.all_values[varying.source])
+        moments = self._moments(varying, duals * weights)
         return gradient + sums_by_group(varying.col, varying.weight * moments, self.dimension)
+
+    def weighted(self, duals: Floats, weights: Floats) -> Entries:
+        """Row by row, sum_i weights[i] * duals[:, i] * rows_i, with its constant."""
+        row, col, _, weight = self.entries
+        return Entries.fixed(row, col, weight * self._moments(self.entries, duals * weights))
+
+    def _moments(self, entries: Entries, weighted: Floats) -> Floats:
+        if self.count * len(self.all_values) <= 8 * len(entries.row):
+            return (weighted @ self.all_values.T)[entries.row, entries.source]
+        return np.einsum("en,en->e", weighted[entries.row], self.all_values[entries.source])
 
     def jacobian(self, duals: Floats) -> Floats:
         """The slope of duals[:, i] @ rows_i(x) for each scenario: decisions x scenarios."""

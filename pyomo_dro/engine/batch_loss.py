@@ -127,6 +127,9 @@ class BatchLoss:
         """Whether the loss is differentiable, and whether it calls HiGHS for every scenario."""
         return not self.parts, any(part.is_costly for _, part in self.recourses)
 
+    def part_count(self) -> int:
+        return 1 + sum(len(part.factor) if isinstance(part, Hinges) else 1 for part in self.parts)
+
     def at(self, x: Floats, seconds: float) -> Floats:
         self.x = np.empty(0)
         losses = self.linear.at(x)[0]
@@ -159,6 +162,13 @@ class BatchLoss:
         for affine, duals in self._duals():
             total = total + affine.gradient(duals, weights)
         return total
+
+    def tangents(self, x: Floats, weights: Floats) -> Rows:
+        """Of each part of a linear program's weighted loss."""
+        self._visit(x)
+        linear = self.linear.weighted(np.ones((1, self.batch.size)), weights)
+        parts = (part.tangents(x, weights) for part in self.parts)
+        return Rows.stack([Rows.at_most_zero(linear, 1), *parts])
 
     def jacobian(self, x: Floats) -> Floats:
         """decisions x scenarios."""

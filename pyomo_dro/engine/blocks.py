@@ -31,9 +31,8 @@ class Blocks:
         self.component = component
         self.rows, self.columns = component.shape
         matrix, size = component.matrix, component.values.shape[1]
-        places, place = np.unique(matrix.row * self.columns + matrix.col, return_inverse=True)
+        places, self.place = np.unique(matrix.row * self.columns + matrix.col, return_inverse=True)
         self.row, self.col = np.divmod(places, self.columns)
-        self.coefs = add_up(place, len(places), matrix.source, matrix.weight, component.values)
         self.is_integer = bool(component.integer.any())
         extent = self.rows + self.columns
         width = 1 if self.is_integer else max(_BLOCK_SIZE // extent, 1)
@@ -103,7 +102,7 @@ class Blocks:
             return self.solvers[number]
         group, component = self.groups[number], self.component
         alike = previous is not None and previous.row_count == len(group) * self.rows
-        fixed = self.coefs.shape[1] == 1 and component.cost.shape[1] == 1
+        fixed = not component.matrix.source.any() and component.cost.shape[1] == 1
         lp = previous if previous and alike and fixed and not self.keeps_solvers else None
         lp = lp or self._program(group)
         basis = self.bases.get(number)
@@ -118,20 +117,18 @@ class Blocks:
     def _program(self, group: Ints) -> LinearProgram:
         component, copies = self.component, np.arange(len(group))[:, None]
 
-        def in_group(table: Floats) -> Floats:
-            return table.take(group, axis=1, mode="clip").T.ravel()
-
+        _, _, source, weight = component.matrix
+        coefs = add_up(self.place, len(self.row), source, weight, component.values[:, group])
         matrix = Entries.fixed(
             (self.row + copies * self.rows).ravel(),
             (self.col + copies * self.columns).ravel(),
-            in_group(self.coefs),
+            np.broadcast_to(coefs.T, (len(group), len(self.row))).ravel(),
         )
         bounds, limits = (
             Box(*np.tile(box, len(group))) for box in (component.bounds, component.limits)
         )
-        lp = LinearProgram(
-            in_group(component.cost), bounds, matrix, limits, tolerance=RECOURSE_TOLERANCE
-        )
+        cost = component.cost.take(group, axis=1, mode="clip").T.ravel()
+        lp = LinearProgram(cost, bounds, matrix, limits, tolerance=RECOURSE_TOLERANCE)
         # The program is scaled already, and a re-solve is too short to repay exact edge weights.
         lp.set_options(simplex_scale_strategy=0, simplex_dual_edge_weight_strategy=1)
         if self.is_integer:

@@ -7,7 +7,7 @@ import numpy as np
 from pyomo_dro.arrays import Bools, Floats, Ints
 from pyomo_dro.engine.affine import Affine
 from pyomo_dro.engine.parts import Hinges
-from pyomo_dro.engine.program import Batch, Box, Entries, Rows
+from pyomo_dro.engine.program import Batch, Entries, Rows
 
 
 class LoneVariables:
@@ -49,7 +49,7 @@ class LoneVariables:
             [low[owner] + rank // highs[owner], high[owner] + rank % highs[owner]]
         )
         entries = self.bounds.combine(np.tile(np.arange(len(owner)), 2), pairs).merged()
-        return Rows(entries, Box(np.full(len(owner), -np.inf), np.zeros(len(owner))))
+        return Rows.at_most_zero(entries, len(owner))
 
     def unbounded_in(self, cost: Floats) -> Bools:
         """Scenarios in which a cost pushes a variable to a side that has no bound."""

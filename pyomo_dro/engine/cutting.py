@@ -13,6 +13,7 @@ from pyomo_dro.engine.component import OutOfTime
 from pyomo_dro.engine.highs import Outcome
 from pyomo_dro.engine.losses import Losses
 from pyomo_dro.engine.master import FEASIBILITY, OBJECTIVE, Master
+from pyomo_dro.engine.part_cuts import PartMaster
 from pyomo_dro.engine.polyhedron import MOST_ENTRIES, Polyhedron
 from pyomo_dro.engine.program import Box, Program, Rows
 from pyomo_dro.engine.runaway import falls_for_ever
@@ -42,6 +43,7 @@ class CuttingPlanes:
         self.suspects = suspects.tolist()
         self.rows = Rows.stack([program.rows.without_constant(program.dimension), *induced])
         self.master = Master(self.rows, program.bounds)
+        self.parts: PartMaster | None = None
         self.differentiable, _ = oracles.objective.traits()
         self.gradient: Floats = np.zeros(program.dimension)  # at the latest exact pass
 
@@ -53,68 +55,9 @@ class CuttingPlanes:
             raise Infeasible(np.unique(self.suspects) if is_known else None) from None
 
     def _run(self) -> None:
-        search, program = self.search, self.program
-        if not (program.integer.any() or self.oracles.exact):
-            self._descend(search, program.bounds, self.question.start)
-            if self.oracles.sides and self._solve_master() is Outcome.OPTIMAL:
-                search.multipliers = self.master.multipliers(len(self.oracles.sides))
-            return
-        relaxed = Search(self.question, looseness=100)
-        try:
-            self._descend(relaxed, program.bounds, self.question.start)
-        finally:
-            search.bound, search.unit = relaxed.bound, relaxed.unit
-        self._branch()
-
-    def _branch(self) -> None:
-        """Let the integer master pick the integers, and settle the rest for each pick."""
-        search, master, program = self.search, self.master, self.program
-        integer, tried = program.integer, set()
-        while True:
-            master.lp.set_integer(np.append(integer, False), gap=0.0)
-            master.set_bounds(program.bounds)
-            if self._solve_master() is Outcome.INFEASIBLE:
-                if search.best is None:
-                    raise Infeasible
-                search.bound = search.value
-                return
-            search.bound = max(search.bound, min(master.lp.bound * master.unit, search.value))
-            search.report()
-            if search.is_closed:
-                return
-            x = np.clip(master.lp.point()[:-1], *program.bounds)
-            x[integer] = np.round(x[integer]) + 0.0
-            pick = x[integer].tobytes()
-            if pick not in tried:
-                tried.add(pick)
-                self._settle(x)
-            elif self.oracles.exact:
-                self._exclude(x, self.oracles.exact)
-            else:
-                return
-
-    def _settle(self, x: Floats) -> None:
-        integer, local = (
-            self.program.integer,
-            Search(self.question, unit=self.search.unit, looseness=0.3),
-        )
-        self.master.lp.set_integer(np.zeros(len(x) + 1, bool))
-        fixed = Box(*(np.where(integer, x, side) for side in self.program.bounds))
-        try:
-            self._descend(local, fixed, x, cutoff=self.search.value)
-        except Infeasible:
-            pass
-        finally:
-            if local.best is not None and not self.oracles.exact:
-                local.best.x[integer] = x[integer]
-                self.search.offer(local.best)
-
-    def _exclude(self, x: Floats, exact: Losses) -> None:
-        """Evaluate a binary decision with its integer recourse, and never pick it again."""
-        losses = exact.at(x, self.effort.seconds_left)
-        if np.isfinite(losses[self.question.among]).all():
-            self.search.offer(Candidate(x, losses, self.question.weigh(self._finite(losses))))
-        self.master.add(2 * x - 1, x.sum() - 1, FEASIBILITY)
+        self._descend(self.search, self.program.bounds, self.question.start)
+        if self.oracles.sides and self._solve_master() is Outcome.OPTIMAL:
+            self.search.multipliers = self.master.multipliers(len(self.oracles.sides))
 
     def _descend(
         self,
@@ -122,21 +65,22 @@ class CuttingPlanes:
         bounds: Box,
         start: Floats | None,
         cutoff: float = math.inf,
+        passes: float = math.inf,
     ) -> None:
         """Minimise within `bounds`, with every decision continuous."""
         master, dimension = self.master, self.program.dimension
         master.set_bounds(bounds)
         is_small = (len(self.rows.limits.lower) + 5 * dimension) * dimension <= MOST_ENTRIES
         region = Polyhedron(self.rows, bounds) if is_small else None
-        if start is not None and region is not None and region.contains(start):
+        if start is not None and (region.contains if region else self.program.allows)(start):
             x = np.clip(start, *bounds)
         else:
             x = master.nearby_optimum(bounds, np.clip(0.0, *bounds), 1.0, self.effort)
         newton = self._quadratic if self.differentiable and not self.oracles.sides else None
         steps = Steps(master, search, region, bounds, newton)
         idle, far = 0.0, _FAR
-        while idle < 30 + dimension:
-            before = search.value, search.bound
+        while idle < 30 + dimension and passes > 0:
+            before, passes = (search.value, search.bound), passes - 1
             self._visit(search, x, steps.slack)
             vertex = self._update_bound(search, bounds)
             if search is self.search:
@@ -211,7 +155,7 @@ class CuttingPlanes:
         finite = self._finite(losses)
         if finite.max() == np.inf:
             for cut in oracles.objective.cuts(x, question.among, self.effort.seconds_left):
-                master.add(cut.slopes, cut.limit, FEASIBILITY)
+                self._add_cut(cut.slopes, cut.limit, FEASIBILITY)
                 self.suspects.append(cut.scenario)
             return
         worst = question.weigh(finite)
@@ -219,14 +163,28 @@ class CuttingPlanes:
         if not (master.has_objective or self.program.is_linear):
             size = float(worst.weights @ np.abs(finite)) or np.abs(self.gradient).max(initial=0.0)
             search.unit = master.unit = min(size, 1.0) or 1.0
-        master.add(self.gradient, float(self.gradient @ x) - worst.value, OBJECTIVE)
+        self._add_cut(self.gradient, float(self.gradient @ x) - worst.value, OBJECTIVE)
+        if self.parts is not None:
+            self.parts.add_part_cuts(x)
         is_feasible, terms = True, np.zeros((len(self.program.expectations.lower), len(losses)))
         for number, (side, oracle) in enumerate(oracles.sides):
             values = oracle.at(x, self.effort.seconds_left)
             term = question.weigh(self._finite(values))
             gradient = oracle.gradient(x, term.weights)
-            master.add(gradient, float(gradient @ x) - term.value + side.limit, number)
+            self._add_cut(gradient, float(gradient @ x) - term.value + side.limit, number)
             is_feasible &= side.is_met_by(term.value)
             terms[side.expectation] = side.sign * values
         if is_feasible:
             search.offer(Candidate(x, losses, worst, terms), slack)
+
+    def _add_cut(self, slopes: Floats, limit: float, kind: int) -> None:
+        self.master.add(slopes, limit, kind)
+        if self.parts is not None:
+            self.parts.add(slopes, limit, kind)
+
+    def _part_master(self, best: Candidate | None) -> PartMaster:
+        """From now on, every cut also goes to this master."""
+        self.parts = PartMaster(self.master, self.rows, self.program.bounds, self.oracles.objective)
+        if best is not None and self.program.is_linear:
+            self.parts.add_weighting(best)
+        return self.parts

@@ -10,12 +10,14 @@ from typing import Any
 import numpy as np
 
 from pyomo_dro.arrays import Bools, Floats
+from pyomo_dro.engine.branching import Branching
 from pyomo_dro.engine.component import OutOfTime, UnboundedRecourse
 from pyomo_dro.engine.cutting import CuttingPlanes, Oracles
 from pyomo_dro.engine.diagnosis import why_infeasible
 from pyomo_dro.engine.extensive import ExtensiveForm, nonzeros_of
 from pyomo_dro.engine.losses import Losses
 from pyomo_dro.engine.optimizer import Effort, Evaluation, Optimum
+from pyomo_dro.engine.part_steps import PartSteps
 from pyomo_dro.engine.program import Program
 from pyomo_dro.engine.scaling import scaled
 from pyomo_dro.engine.scenario_cuts import ScenarioCuts
@@ -86,9 +88,10 @@ class Engine:
             is_small = nonzeros < 1000 * dimension
         else:
             is_small = nonzeros < 3000 + 250 * dimension or program.size < 10
-        return (
-            EXTENSIVE_FORM if is_small or (dimension > 500 and nonzeros < 3e6) else CUTTING_PLANES
-        )
+        is_wide = dimension > 500 and nonzeros < 3e6
+        if is_small or (is_wide and not self._has_many_parts):
+            return EXTENSIVE_FORM
+        return CUTTING_PLANES
 
     def _mix(self, multipliers: Any = 0.0, loss: float = 1.0) -> Floats:
         return np.append(loss, np.broadcast_to(multipliers, len(self.units.outputs) - 1))
@@ -204,7 +207,22 @@ class Engine:
             if search.is_closed:
                 return
             search.method = CUTTING_PLANES
-        CuttingPlanes(program, self._oracles, search, lambda: self._has_ray(question)).run()
+        method = CuttingPlanes
+        if program.integer.any() or program.has_integer_recourse:
+            method = Branching
+        elif self._has_many_parts:
+            method, search.question = PartSteps, replace(question, start=self._start(question))
+        method(program, self._oracles, search, lambda: self._has_ray(question)).run()
+
+    @property
+    def _has_many_parts(self) -> bool:
+        """Whether there are many decisions, and the loss is a sum of about as many cheap parts."""
+        program = self.program
+        if self.sides or program.dimension < 50 or len(program.batches) > 20:
+            return False
+        return program.is_linear and 2 * self._losses.part_count >= program.dimension * len(
+            program.batches
+        )
 
     @property
     def _suits_scenario_cuts(self) -> bool:

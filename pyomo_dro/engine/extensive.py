@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 
@@ -152,7 +154,7 @@ class ExtensiveForm:
                         mine.add(weights)
                 continue
             if outcome is not Outcome.OPTIMAL:
-                raise OutOfTime
+                raise KeyboardInterrupt if outcome is Outcome.INTERRUPTED else OutOfTime
             before = search.value - search.bound
             search.bound = max(search.bound, self.lp.value)
             point = self.lp.point()
@@ -214,9 +216,10 @@ class ExtensiveForm:
 
     def _branch(self, search: Search) -> None:
         question, lp = search.question, self.lp
-        relaxed = Search(question)
+        relaxed = Search(replace(question, effort=question.effort.halved()))
         if question.divergence is not None:
-            self._rounds(relaxed, most=20)
+            with suppress(OutOfTime):
+                self._rounds(relaxed, most=20)
             search.bound = relaxed.bound
         tried = set()
         while not search.is_closed:

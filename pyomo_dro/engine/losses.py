@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -57,6 +58,11 @@ class Losses:
         differentiable, costly = zip(*self._each("traits"), strict=True)
         return all(differentiable), any(costly)
 
+    @cached_property
+    def part_count(self) -> int:
+        """How many `tangents` there are."""
+        return sum(self._each("part_count"))
+
     def at(self, x: Floats, seconds: float = np.inf) -> Floats:
         losses = self._joined(self._each("at", x, seconds))
         return losses if self.smooth is None else losses + self.smooth.at(x)
@@ -66,6 +72,9 @@ class Losses:
     def gradient(self, x: Floats, weights: Floats) -> Floats:
         total = sum(self._each("gradient", x, weights=weights), np.zeros(self.dimension))
         return total if self.smooth is None else total + self.smooth.gradient(np.ones(1))
+
+    def tangents(self, x: Floats, weights: Floats) -> Rows:
+        return Rows.stack(self._each("tangents", x, weights=weights))
 
     def jacobian(self, x: Floats) -> Floats:
         jacobian = self._joined(self._each("jacobian", x))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Literal, Protocol, TypeAlias
 
 import numpy as np
@@ -31,6 +31,10 @@ class Effort:
     @property
     def seconds_left(self) -> float:
         return max(self.deadline - time.monotonic(), 0.0)
+
+    def halved(self) -> Effort:
+        """For a relaxation, which must leave time to find a decision."""
+        return replace(self, deadline=time.monotonic() + self.seconds_left / 2)
 
 
 @dataclass(frozen=True)

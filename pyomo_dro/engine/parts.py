@@ -12,7 +12,7 @@ from pyomo_dro.engine.blocks import Blocks
 from pyomo_dro.engine.component import Component, Solved
 from pyomo_dro.engine.highs import RECOURSE_TOLERANCE
 from pyomo_dro.engine.pool import BasisPool, PoolOverflow
-from pyomo_dro.engine.program import Box, Rows, add_up
+from pyomo_dro.engine.program import Box, Entries, Rows, add_up
 
 _CUTS_AT_ONCE = 8
 POOL_ROWS = 40
@@ -52,6 +52,11 @@ class Hinges:
             return [(piece, active.astype(float)) for piece, active in pairs]
         return [(piece, active * self.factor) for piece, active in pairs]
 
+    def tangents(self, _x: Floats, weights: Floats) -> Rows:
+        """One for each hinge."""
+        pieces = (piece.weighted(active, weights) for piece, active in self.duals())
+        return Rows.at_most_zero(Entries.join(*pieces), len(self.factor))
+
 
 class Recourse:
     """A component that needs linear programming."""
@@ -86,6 +91,13 @@ class Recourse:
 
     def duals(self) -> list[tuple[Affine, Floats]]:
         return [(self.activity, self.solved.duals)]
+
+    def tangents(self, x: Floats, weights: Floats) -> Rows:
+        slopes = self.activity.gradient(self.solved.duals, weights)
+        value = weights @ np.where(weights > 0, self.solved.values, 0.0)
+        coefs = np.append(slopes, value - slopes @ x)
+        used = np.flatnonzero(coefs)
+        return Rows.at_most_zero(Entries.fixed(0, used, coefs[used]), 1)
 
     def _violations(self, x: Floats, seconds: float) -> Floats:
         if self.elastic is None:

@@ -148,6 +148,10 @@ class Rows(NamedTuple):
         sides = zip(*(part.limits for part in parts), strict=True)
         return Rows(Entries.join(*entries), Box(*map(np.concatenate, sides)))
 
+    @staticmethod
+    def at_most_zero(entries: Entries, count: int) -> Rows:
+        return Rows(entries, Box(np.full(count, -np.inf), np.zeros(count)))
+
     def without_constant(self, one: int) -> Rows:
         """The same rows, with column `one` moved into the limits."""
         entries, constant = self.entries, self.entries.col == one

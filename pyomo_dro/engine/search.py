@@ -94,7 +94,7 @@ class Search:
     method: str = ""
     stopped: Status = "stalled"  # why, if the gap is still open at the end
     multipliers: Floats = field(default_factory=lambda: np.empty(0))  # for each side
-    _scale: float = 1.0
+    scale: float = 1.0
     _spread: float = 0.0
 
     @property
@@ -107,23 +107,23 @@ class Search:
             return False
         losses, weights = candidate.losses, candidate.worst.weights
         self.best = candidate
-        self._scale = gap_scale(candidate.value, losses, weights, self.unit)
-        if self._spread < self._scale:
+        self.scale = gap_scale(candidate.value, losses, weights, self.unit)
+        if self._spread < self.scale:
             self._spread = max(self._spread, float(np.ptp(losses[self.question.probabilities > 0])))
         return True
 
     @property
     def rounding(self) -> float:
-        return 1e-13 * self._scale
+        return 1e-13 * self.scale
 
     @property
     def gap(self) -> float:
-        return max(self.value - self.bound, 0.0) / self._scale
+        return max(self.value - self.bound, 0.0) / self.scale
 
     @property
     def allowance(self) -> float:
         """A constant in the objective must not loosen the answer, so the spread counts too."""
-        scale = self._scale
+        scale = self.scale
         if self._spread:
             scale = min(scale, max(3 * self._spread, 1e-6 * scale))
         return self.looseness * self.question.effort.tol * scale
