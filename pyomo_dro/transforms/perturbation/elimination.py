@@ -7,6 +7,7 @@ bound on a variable with each upper bound, and keeps only the pairs that no othe
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
@@ -72,8 +73,7 @@ def eliminate(
     left, rows = list(variables), [*rows, *bound_rows(variables)]
     while found := _pivot(left, cost, rows):
         row, variable = found
-        slope = row.form.coefficient(variable)
-        value = {variable: row.form.split((variable, ()).__ne__)[0].scaled(-1 / slope)}
+        value = _solved_for(variable, row)
         left.remove(variable)
         cost = cost.at(value)
         rows = [
@@ -107,6 +107,31 @@ def eliminate(
             return None
         cost, kept = cost + least[0], kept + least[1]
     return cost, kept
+
+
+def _solved_for(variable: Symbol, row: Limit) -> dict:
+    slope = row.form.coefficient(variable)
+    return {variable: row.form.split((variable, ()).__ne__)[0].scaled(-1 / slope)}
+
+
+def with_costs_inlined(
+    cost: Form, rows: list[Limit], kept: Collection[Symbol]
+) -> tuple[Form, list[Limit]]:
+    """A row such as total == price * sold only names a cost, but looks like a moving matrix."""
+    priced = [r for r in rows if not all(s.shared for s in multiplied_symbols([r.form]))]
+    if not priced:
+        return cost, rows
+    uses = Counter(symbol for row in rows for symbol in row.form.symbols)
+    for row in priced:
+        hidden = nonlinear_symbols([cost, row.form]) | multiplied_symbols([cost, row.form])
+        for v in row.form.symbols:
+            if v.shared or v.integer or v in kept or v in hidden or uses[v] > 1 or bound_rows([v]):
+                continue
+            slope = row.form.coefficient(v)
+            if np.all(slope != 0 if row.equal else slope * cost.coefficient(v) < 0):
+                others = [other for other in rows if other is not row]
+                return with_costs_inlined(cost.at(_solved_for(v, row)), others, kept)
+    return cost, rows
 
 
 def _renamed(row: Limit, used: Limit) -> Limit:

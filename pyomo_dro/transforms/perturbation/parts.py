@@ -7,7 +7,11 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from pyomo_dro.sets.perturbation_regions import Region
-from pyomo_dro.transforms.perturbation.elimination import eliminate, multiplied_symbols
+from pyomo_dro.transforms.perturbation.elimination import (
+    eliminate,
+    multiplied_symbols,
+    with_costs_inlined,
+)
 from pyomo_dro.transforms.perturbation.forms import (
     Atom,
     Coefficient,
@@ -154,6 +158,7 @@ def plan_for(
     convex: bool = False,
 ) -> Plan:
     """`pledges` stand for an expectation's terms. `convex` asks for a loss convex in the moves."""
+    piece = Piece(*with_costs_inlined(*piece, pledges))
     ends = zip(region.columns, region.lower.T, region.upper.T, strict=True)
     pinned = {move: squeezed(low) for move, low, high in ends if (low == high).all()}
     piece = piece.at(pinned) if pinned.keys() & piece.moves else piece
