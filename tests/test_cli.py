@@ -63,6 +63,17 @@ def value_in_highs(path):
     return highs.getObjectiveValue()
 
 
+@pytest.mark.parametrize(
+    ("model", "table"), [("newsvendor", "restaurant_demand"), ("portfolio", "monthly_returns")]
+)
+def test_the_example_models_take_real_files(run, data_dir, model, table):
+    paths = [shlex.quote(str(p)) for p in (MODELS / f"{model}.py", data_dir / f"{table}.csv")]
+    found = run("solve {} --data {} --divergence kl --json".format(*paths))
+    build = runpy.run_path(str(MODELS / f"{model}.py"))["build"]
+    expected = dro.solve(build(pd.read_csv(data_dir / f"{table}.csv")), dro.KL())
+    assert (found["status"], found["value"]) == ("optimal", pytest.approx(expected.value))
+
+
 def test_solve_prints_decision_value_and_interval(run):
     text = run("solve")
     for part in ["bake[bread]", "worst-case value", "95% confidence interval", "Robustness costs"]:

@@ -26,6 +26,11 @@ def test_samples_come_near_the_known_value(data_dir, name, samples, value):
     assert abs(solution.value - value) < 3 * error < 0.05 * value
 
 
+def test_a_sample_of_ssn_matches_its_extensive_form(data_dir):
+    model = dro.read_smps(data_dir / "smps" / "ssn", samples=20, seed=0)
+    assert dro.solve(model).value == pytest.approx(dro.solve(model, solver="highs").value, abs=1e-5)
+
+
 def test_a_million_scenarios_are_listed(data_dir):
     table = read_instance(data_dir / "smps" / "lands3").enumerate()
     assert table.probabilities is None

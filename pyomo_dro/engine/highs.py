@@ -181,6 +181,8 @@ class LinearProgram:
             self._run_afresh({"presolve": "off", "solver": "ipm", "run_crossover": "off"})
         if outcome is None and self._has_no_optimum:
             return self._unbounded_or_infeasible()
+        if outcome is None and self.cost.any() and self._without_cost() is Outcome.INFEASIBLE:
+            return Outcome.INFEASIBLE
         if outcome is None:
             raise SolverError(
                 "HiGHS could not solve a linear program. Rescale the model's largest and smallest "
@@ -202,13 +204,16 @@ class LinearProgram:
             self.set_options(**usual)
 
     def _unbounded_or_infeasible(self) -> Outcome:
-        if not self.cost.any():
-            return Outcome.INFEASIBLE
+        outcome = self._without_cost() if self.cost.any() else Outcome.INFEASIBLE
+        return Outcome.UNBOUNDED if outcome is Outcome.OPTIMAL else outcome
+
+    def _without_cost(self) -> Outcome:
         cost, columns = self.cost.copy(), np.arange(len(self.cost))
         self.set_cost(columns, np.zeros(len(cost)))
-        outcome = self.solve()
-        self.set_cost(columns, cost)
-        return Outcome.UNBOUNDED if outcome is Outcome.OPTIMAL else outcome
+        try:
+            return self.solve()
+        finally:
+            self.set_cost(columns, cost)
 
     def _run(self) -> Outcome | None:
         is_long = self.is_integer or self.highs.getNumNz() > _LONG_RUN

@@ -130,8 +130,8 @@ class Solution(Result):
             )
             notes.append(f"The scenarios that gain the most probability are {listed}.")
         notes.append(
-            "The value is fitted to these scenarios, and is no guarantee for new ones. For an "
-            "interval on the true optimum, use confidence_interval."
+            "The value is fitted to these scenarios, and is no guarantee for new ones. The "
+            "confidence interval says where the true optimum lies."
         )
         return notes
 
