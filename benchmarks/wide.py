@@ -57,6 +57,21 @@ def _quadratic_recourse(instance: Network) -> Any:
     return m
 
 
+def _whole_orders(instance: Newsvendor) -> Any:
+    m = instance.model()
+    m.order.domain = pyo.NonNegativeIntegers
+    return m
+
+
+def _depots_to_open(instance: Network) -> Any:
+    m = instance.model()
+    m.open = pyo.Var(m.stock.index_set(), within=pyo.Binary)
+    m.if_open = pyo.Constraint(m.stock.index_set(), rule=lambda m, i: m.stock[i] <= 200 * m.open[i])
+    m.cost.expr += 60 * sum(m.open.values())
+    dro.declare_samples(m, samples={"demand": instance.data}, first_stage=[m.stock, m.open])
+    return m
+
+
 def _frontier(instance: Any) -> Answer:
     dro.frontier(instance.model(), dro.ChiSquare(), sizes=RADII, progress=False)
     return Answer()
@@ -151,7 +166,16 @@ def _models() -> Iterator[Case]:
     ):
         rival = transformed("divergence", KL, "dro.ipopt", build)
         yield from sized(name, kind, usual, solved(KL, build=build), rival)
+    kind, rival = partial(Newsvendor, items=200), peers.conic(CHI_SQUARE)
+    judge = worst_case_under(CHI_SQUARE)
+    yield from sized("many-items", kind, COPIED, solved(CHI_SQUARE), rival, judge=judge)
     tail = dro.CVaR(tail=0.5)
+    for name, kind, build in (
+        ("whole-orders", partial(Newsvendor, items=10), _whole_orders),
+        ("depots-to-open", Network, _depots_to_open),
+    ):
+        rival = transformed("divergence", tail, "highs", build)
+        yield from sized(name, kind, VECTORISED, solved(tail, build=build), rival)
     rival = transformed("divergence", tail, "highs")
     yield from sized(
         "integer-recourse", partial(Example, facility_location), 10, solved(tail), rival
