@@ -13,6 +13,7 @@ from benchmarks.differential.cases import Array, Case
 
 _NEAR, _FAR = 2e3, 2e4  # boxes in place of infinite bounds
 _TOLERANCE = 1e-9
+_ROOM = 3e-8
 
 
 class OracleFailed(Exception):
@@ -24,6 +25,7 @@ class Oracle:
 
     def __init__(self, case: Case, outer: bool = False) -> None:
         self.case, self.outer, self.points = case, outer, points_of(case, outer)
+        self.room = _ROOM
         first, count = case.first, len(self.points.samples)
         second, outputs = len(case.integer) - first, 1 + case.expectations.shape[1]
         # When only costs move, min and max commute: one recourse faces all of a set's vertices.
@@ -75,7 +77,11 @@ class Oracle:
 
     def value(self, x: Array | None = None) -> float:
         """The robust optimum, or that at x: inf if infeasible and -inf if unbounded."""
+        self.room = _ROOM
         near, point = self._minimise(_NEAR, x)
+        if near == math.inf and x is not None:  # HiGHS can lose a decision in so thin a box
+            self.room = 0.0
+            near, point = self._minimise(_NEAR, x)
         if point is not None and abs(point[: self.bounds.shape[1]]).max() < _NEAR / 2:
             return near
         far = self._minimise(_FAR, x)[0]
@@ -99,7 +105,7 @@ class Oracle:
         bounds, cost = np.clip(self.bounds, -reach, reach), np.zeros(self.t + 1)
         if x is not None:  # with room for the rounding of a decision on the edge
             given = np.flatnonzero(np.isfinite(x))
-            room = 3e-8 * (1 + abs(x[given]))
+            room = self.room * (1 + abs(x[given]))
             lower, upper = self.bounds[:, given]
             bounds[:, given] = (
                 np.maximum(x[given] - room, lower),
