@@ -4,6 +4,7 @@ import os
 import signal
 
 import numpy as np
+import pyomo.environ as pyo
 import pytest
 from distributed import Client, LocalCluster
 
@@ -42,6 +43,22 @@ def test_shards_on_both_workers_give_the_local_answer(client, calls):
     assert remote.status == "optimal"
     assert remote.value == pytest.approx(local.value, rel=1e-6)
     np.testing.assert_allclose(remote.outcomes, local.outcomes, rtol=2e-3)
+    assert len(calls[-1]) == 2
+
+
+def test_each_scenario_gets_its_recourse_back_from_the_shards(client, calls):
+    def shop(demand):
+        m = pyo.ConcreteModel()
+        m.order, m.sold = pyo.Var(bounds=(0, None)), pyo.Var(bounds=(0, float(demand)))
+        m.stock = pyo.Constraint(expr=m.sold <= m.order)
+        m.profit = pyo.Objective(expr=5 * m.sold - 2 * m.order, sense=pyo.maximize)
+        return m
+
+    demand = np.random.default_rng(0).gamma(4, 25, 21)
+    model = dro.from_builder(shop, demand, first_stage=["order"])
+    [order] = dro.solve(model, BALL, client=client).decision.values()
+    sold = [block.sold.value for block in model.scenario.values()]
+    assert sold == pytest.approx(np.minimum(demand, order))
     assert len(calls[-1]) == 2
 
 

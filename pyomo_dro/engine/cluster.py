@@ -26,7 +26,17 @@ class ClusterLosses(Losses):
         self.threads: dict[str, int] = client.nthreads()
         if not self.threads:
             raise SolverError("The Dask client has no workers. Call client.wait_for_workers(1).")
+        self.batch_sizes = [batch.size for batch in program.batches]
         super().__init__(program, mix, **options)
+
+    def recourse(self, x: Floats) -> list[Floats]:
+        shards, whole = iter(super().recourse(x)), []
+        for size in self.batch_sizes:
+            parts = [next(shards)]
+            while sum(part.shape[1] for part in parts) < size:
+                parts.append(next(shards))
+            whole.append(np.hstack(parts))
+        return whole
 
     def _shards(self, batches: list[Batch]) -> list[Batch]:
         shards = []
