@@ -59,6 +59,7 @@ CLEAR = [
     ("x + E(y[s]) <= ten", "y[s]", -1, 10 - HIGH),
     ("(0, x + E(y[s]), ten)", "y[s]", 1, -LOW),
     ("x + E(2 * y[s]) >= E(d[s])", "2 * y[s] - d[s]", 1, -LOW),
+    ("E(d[s]) <= x + E(2 * y[s])", "d[s] - 2 * y[s]", 1, -LOW),
     ("x + E(y[s]) == E(d[s])", "y[s] - d[s]", 1, 0),
     ("E(d[s]) == x + E(y[s])", "y[s] - d[s]", -1, 0),
     ("E(d[s] * x) >= ten", "d[s] * x", 1, 10 / LOW),

@@ -36,9 +36,8 @@ def _sides(row: Row) -> tuple[Expression, ...]:
     if len(sides) == 3 and (sides[0] is None or sides[2] is None):
         sides = sides[1:] if sides[0] is None else sides[:2]
     if len(sides) == 2:
-        return -math.inf if sides[0] is None else sides[0], math.inf if sides[1] is None else sides[
-            1
-        ]
+        low, high = sides
+        return -math.inf if low is None else low, math.inf if high is None else high
     return sides
 
 
@@ -101,30 +100,30 @@ def _sign(
     row: Row, terms: list[Expression], total: WeightedSum, in_scenario: Bools
 ) -> tuple[int, bool]:
     """The terms' sign in the body, or 0 if nothing shows it; and whether their Params show it."""
-    has_limit = any(map(is_constant, _sides(row)))
     varying = (in_scenario | total.differs) & (total.spread > 0)
     sign = 0
     if varying.any():
+        has_limit, has_data = any(map(is_constant, _sides(row))), np.ptp(total.constants) > 0
         # Beside a plain limit there is one place for the variables, so a reversal is a mistake.
-        sign = (
-            1 if has_limit else total.sign_shown(varying & in_scenario) or total.sign_shown(varying)
-        )
-        if not sign or np.ptp(total.constants) == 0:
+        if has_limit and not has_data:
+            return 1, False
+        sign = total.sign_shown(varying & in_scenario) or total.sign_shown(varying) or +has_limit
+        if not (sign and has_data):
             return sign, False
 
     numbers = _Numbers(row, terms, total)
     by_params = numbers.sign_by_params()
     if not varying.any():
+        if not (numbers.params or np.ptp(total.constants)):
+            return 1, True  # all terms are equal, so the weights do not matter
         sign = by_params or numbers.sign_by_value() or total.sign_shown(total.spread > 0)
         sign = sign or numbers.sign_by_idle_variables()
-        if not (sign or numbers.params or np.ptp(total.constants)):
-            return 1, False  # all terms are equal, so the weights do not matter
     if sign and (by_params == -sign if by_params else numbers.are_reversed(sign)):
         raise ModelError(
             f"Constraint '{row.name}' seems to hold the variables of its terms with one sign, and "
             f"their data with the other. {_FIX}"
         )
-    return sign, bool(by_params)
+    return sign, bool(by_params) or not np.ptp(total.constants)
 
 
 class _Numbers:
