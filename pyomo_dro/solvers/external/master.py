@@ -22,6 +22,7 @@ from pyomo_dro.solvers.external.driver import Answer, Driver
 from pyomo_dro.transforms.divergence import Scale, write_robust
 
 Writer = Callable[[Any], Expression]  # adds rows to a workspace, and returns the objective
+_WHOLE_CUTS = 10
 
 
 @dataclass
@@ -62,12 +63,16 @@ class Master:
 
         return write
 
-    def with_cuts(self, cuts: list[Floats]) -> Writer:
+    def with_cuts(self, cuts: list[Floats], ball: Divergence | None) -> Writer:
         """The worst of these weightings, subject to the sides' cuts."""
         copy = self.copy
 
         def write(work: Any) -> Expression:
             self._write_sides(work)
+            for k, side in enumerate(self.sides):
+                if ball is not None and len(side.cuts) > _WHOLE_CUTS:
+                    work.add_component(f"side_{k}", block := pyo.Block(concrete=True))
+                    self._write_parted(block, side, ball)
             if len(cuts) == 1:
                 return copy.cost + weighted(cuts[0], copy.outcomes)
             used = np.flatnonzero(self.q).tolist()
@@ -150,6 +155,23 @@ class Master:
                 elif number_of(excess) > 1e-9 * abs(side.limit):
                     name = self.copy.problem.expectations[k].source.name
                     raise InfeasibleError(f"No decision meets the expectation '{name}'. Loosen it.")
+
+    def _write_parted(self, block: Any, side: Side, ball: Divergence) -> None:
+        """The side's cuts scenario by scenario, as in the engine's `WeightCuts`."""
+        written, k, used = self.copy.written, side.expectation, np.flatnonzero(self.q).tolist()
+        block.eta, block.lam = pyo.Var(initialize=0), pyo.Var(initialize=0, bounds=(0, None))
+        block.term, block.part = pyo.Var(used, initialize=0), pyo.Var(used, initialize=0)
+        block.rows = rows = pyo.ConstraintList()
+        for i in used:
+            rows.add(side.sign * written.terms[k][i] - block.eta <= block.term[i])
+        for weights in side.cuts:
+            p = weights[used]
+            shares = ball.shares(p, self.q[used])
+            for i, weight, share in zip(used, p.tolist(), shares.tolist(), strict=True):
+                if math.isfinite(share):
+                    rows.add(weight * block.term[i] - share * block.lam <= block.part[i])
+        worst = block.eta + block.lam + sum(block.part.values())
+        rows.add(side.sign * (written.firsts[k] - side.limit) + worst <= 0)
 
     @contextmanager
     def _boxed(self, box: float) -> Iterator[None]:

@@ -104,7 +104,7 @@ class Search:
             return
         copy.move_to(np.where(far, 10 * point, point))
         with copy.fixed(far):
-            answer, _ = self.master.solve(self.master.with_cuts([self.best.weights]))
+            answer, _ = self.master.solve(self.master.with_cuts([self.best.weights], None))
         gain = self.best.value - self._value_of(copy.evaluation())
         copy.move_to(point)
         if answer.ending == "solved" and gain > 10 * self.effort.tol * abs(self.best.value):
@@ -141,7 +141,8 @@ class Search:
 
     def _round(self) -> None:
         master = self.master
-        write = master.with_cuts(self.cuts) if self.divergence else master.counterpart(None, [])
+        ball = self.divergence
+        write = master.with_cuts(self.cuts, ball) if ball else master.counterpart(None, [])
         answer, level = master.solve(write)
         boxed = answer.ending not in ("solved", "time_limit", "infeasible")
         if boxed:

@@ -106,8 +106,8 @@ class Search:
         integer = any(v.integer for gap in gaps for v in gap.opened.part.whole.recourse)
         # An expectation weighs one point for each sample, and integer recourse affords no more.
         for _ in range(1 if integer or problem.expectations or not gaps else _BOUND_ROUNDS):
-            self._add([self._search(gap, x)[0] for gap in gaps])
             try:
+                self._add([self._search(gap, x)[0] for gap in gaps])
                 optimum = self._minimise(None)
             except (UnboundedError, TimeLimitError):
                 break
