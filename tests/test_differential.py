@@ -6,7 +6,8 @@ from benchmarks.differential.checks import run
 
 # Rounding that misled the scaling, breakdowns of HiGHS and Ipopt, and endless rays.
 HARD = [153, 504, 716, 792, 915, 956, 1273, 1302, 1356, 1539, 1979, 2013, 2375, 2605, 2954]
-HARD += [1151, 5389]  # a moving cost behind a variable; an LP that defeats every method
+# A moving cost behind a variable, slow cuts on an expectation, idle terms, and far-off LPs.
+HARD += [1151, 3956, 3983, 4211, 5389]
 
 
 @pytest.mark.parametrize("seed", [*range(2, 58), *HARD])

@@ -61,6 +61,8 @@ class Truth:
         is_disc = case.moves and case.moves.name == "Ball2"
         self.outer = Oracle(case, outer=True) if is_disc else None
         self.low, self.high = self.range(None)
+        if self.high == -math.inf and self.has_unbounded_recourse:
+            self.high = self.oracle.level_approached()  # the ball may shun that scenario
 
     def range(self, x: Array | None) -> tuple[float, float]:
         if not self.is_known:  # the vertices, each with its own recourse, are only some moves
@@ -175,6 +177,7 @@ class Trial:
         case, q = self.case, self.case.probabilities
         point = np.hstack([np.tile(x, (case.size, 1)), y])
         bounds = case.bounds_at(case.samples)
+        whole = point[case.integer & ~np.isnan(point)]
         point = np.where(np.isnan(point), np.clip(0, *bounds), point)  # these are in no row
         rows = case.rows_at(case.samples)
         levels = np.einsum("nrv,nv->nr", rows[..., :-1], point) + rows[..., -1]
@@ -187,7 +190,6 @@ class Trial:
             ("expectation", np.array(means), case.expectations),
         ):
             require(is_near(found, np.clip(found, *limits)), f"the loaded recourse breaks a {name}")
-        whole = point[:, case.integer]
         require((whole == whole.round()).all(), "a loaded integer is not whole")
         require(
             is_near(levels[:, case.row_count], outcomes), "the loaded recourse has other losses"

@@ -13,7 +13,6 @@ from benchmarks.differential.cases import Array, Case
 
 _NEAR, _FAR = 2e3, 2e4  # boxes in place of infinite bounds
 _TOLERANCE = 1e-9
-_ROOM = 3e-8
 
 
 class OracleFailed(Exception):
@@ -25,7 +24,6 @@ class Oracle:
 
     def __init__(self, case: Case, outer: bool = False) -> None:
         self.case, self.outer, self.points = case, outer, points_of(case, outer)
-        self.room = _ROOM
         first, count = case.first, len(self.points.samples)
         second, outputs = len(case.integer) - first, 1 + case.expectations.shape[1]
         # When only costs move, min and max commute: one recourse faces all of a set's vertices.
@@ -77,15 +75,20 @@ class Oracle:
 
     def value(self, x: Array | None = None) -> float:
         """The robust optimum, or that at x: inf if infeasible and -inf if unbounded."""
-        self.room = _ROOM
         near, point = self._minimise(_NEAR, x)
-        if near == math.inf and x is not None:  # HiGHS can lose a decision in so thin a box
-            self.room = 0.0
+        if near == math.inf and x is not None:  # without presolve, HiGHS can lose a given decision
+            self.highs.setOptionValue("presolve", "on")
             near, point = self._minimise(_NEAR, x)
+            self.highs.setOptionValue("presolve", "off")
         if point is not None and abs(point[: self.bounds.shape[1]]).max() < _NEAR / 2:
             return near
         far = self._minimise(_FAR, x)[0]
         return -math.inf if far < near - 1e-4 and near < math.inf else min(near, far)
+
+    def level_approached(self) -> float:
+        """Where the value falls ever more slowly, the lowest seen; and otherwise -inf."""
+        first, second, third = (self._minimise(r, None)[0] for r in (_NEAR, _FAR, 10 * _FAR))
+        return third if second - third < first - second else -math.inf
 
     def best_losses(self, x: Array | None) -> Array | None:
         """Each point's least loss at x, or at any feasible x: -inf where it is unbounded."""
@@ -105,7 +108,7 @@ class Oracle:
         bounds, cost = np.clip(self.bounds, -reach, reach), np.zeros(self.t + 1)
         if x is not None:  # with room for the rounding of a decision on the edge
             given = np.flatnonzero(np.isfinite(x))
-            room = self.room * (1 + abs(x[given]))
+            room = 3e-8 * (1 + abs(x[given]))
             lower, upper = self.bounds[:, given]
             bounds[:, given] = (
                 np.maximum(x[given] - room, lower),
