@@ -4,6 +4,7 @@ import numpy as np
 import pyomo.environ as pyo
 import pytest
 from primal import Triangular
+from scipy.optimize import minimize_scalar
 
 import pyomo_dro as dro
 
@@ -126,3 +127,44 @@ def test_a_gain_that_flattens_but_never_ends_is_unbounded(sense, divergence, cur
     dro.declare_samples(m, samples={"d": [1, 2, 3, 1.5]}, first_stage=first)
     with pytest.raises(dro.UnboundedError):
         dro.solve(m, divergence)
+
+
+DRAWS = np.random.default_rng(0).uniform(0.5, 1.5, 40)
+
+
+def smooth(sense, loss, domain=pyo.NonNegativeReals):
+    m = pyo.ConcreteModel()
+    m.a = pyo.Param(mutable=True, initialize=1, within=pyo.PositiveReals)
+    m.x, m.y = pyo.Var(within=domain), pyo.Var()
+    m.goal = pyo.Objective(expr=sense * loss(m), sense=sense)
+    dro.declare_samples(m, samples={"a": DRAWS}, first_stage=[m.x, m.y])
+    return m
+
+
+@pytest.mark.parametrize("sense", [1, -1])
+@pytest.mark.parametrize("wealth", [1, 3e8, 1e12])
+def test_a_slope_too_small_for_the_master_is_still_followed(sense, wealth):
+    found = dro.solve(smooth(sense, lambda m: pyo.exp(-m.x * (m.a - 0.9) / wealth)))
+    expected = minimize_scalar(lambda t: np.exp(-t * (DRAWS - 0.9)).mean()).fun
+    assert (found.status, found.value) == ("optimal", pytest.approx(sense * expected, rel=2e-6))
+
+
+@pytest.mark.parametrize("sense", [1, -1])
+@pytest.mark.parametrize("size", [10, 100, 1000, 10_000])
+def test_an_integer_without_an_upper_bound_in_a_smooth_loss(sense, size):
+    found = dro.solve(smooth(sense, lambda m: (m.x / size - m.a) ** 2, pyo.NonNegativeIntegers))
+    expected = np.mean((round(size * DRAWS.mean()) / size - DRAWS) ** 2)
+    assert (found.status, found.value) == ("optimal", pytest.approx(sense * expected, rel=2e-6))
+
+
+@pytest.mark.parametrize("sense", [1, -1])
+def test_a_huge_integer_in_a_smooth_loss_is_refused(sense):
+    m = smooth(sense, lambda m: m.x / 1e9 - m.a * pyo.log(1 + m.x), pyo.NonNegativeIntegers)
+    with pytest.raises(dro.LimitError, match="Make it continuous"):
+        dro.solve(m)
+
+
+@pytest.mark.parametrize("sense", [1, -1])
+def test_an_endless_valley_ends_in_an_error(sense):
+    with pytest.raises(dro.DROError, match="unbounded"):
+        dro.solve(smooth(sense, lambda m: -m.a * m.x + (m.y - 3 * m.x - m.a) ** 2))

@@ -18,8 +18,13 @@ class Branching(CuttingPlanes):
     def _run(self) -> None:
         self._settled: set[bytes] = set()
         relaxed = self._relax()
-        picks = Picks(self._part_master(relaxed.best), self.program, self.search, self._try_out)
-        picks.run(leeway=0.01 * relaxed.scale)
+        # HiGHS's integer bounds may fall short by 1e-7, so the objective must be well above 1.
+        unit = min(self.master.unit, max(0.1 * relaxed.scale, 1e-3 * self.master.unit))
+        picks = Picks(
+            self._part_master(relaxed.best, unit), self.program, self.search, self._try_out
+        )
+        centre = np.zeros(self.program.dimension) if relaxed.best is None else relaxed.best.x
+        picks.run(centre, leeway=0.01 * relaxed.scale)
 
     def _relax(self) -> Search:
         """Solve without the integers."""

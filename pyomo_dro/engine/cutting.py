@@ -16,12 +16,14 @@ from pyomo_dro.engine.master import FEASIBILITY, OBJECTIVE, Master
 from pyomo_dro.engine.part_cuts import PartMaster
 from pyomo_dro.engine.polyhedron import MOST_ENTRIES, Polyhedron
 from pyomo_dro.engine.program import Box, Program, Rows
-from pyomo_dro.engine.runaway import falls_for_ever
+from pyomo_dro.engine.runaway import can_reach, falls_for_ever
 from pyomo_dro.engine.search import Candidate, Infeasible, OutOfScale, Search, Side, Unbounded
 from pyomo_dro.engine.steps import Steps, coincide
 
 _FAR = 1e6  # in a scaled program, a decision this far out may be running away
 _LARGE = 1e3  # from here, a smooth loss's decisions need other units
+LARGEST_INTEGER = 1e6  # in a smooth loss: an integer cannot take other units
+_FLAT = 1e-7
 
 
 @dataclass
@@ -45,6 +47,7 @@ class CuttingPlanes:
         self.master = Master(self.rows, program.bounds)
         self.parts: PartMaster | None = None
         self.differentiable, _ = oracles.objective.traits()
+        self.visited: Floats = np.empty(0)
         self.gradient: Floats = np.zeros(program.dimension)  # at the latest exact pass
 
     def run(self) -> None:
@@ -78,40 +81,61 @@ class CuttingPlanes:
             x = master.nearby_optimum(bounds, np.clip(0.0, *bounds), 1.0, self.effort)
         newton = self._quadratic if self.differentiable and not self.oracles.sides else None
         steps = Steps(master, search, region, bounds, newton)
-        idle, far = 0.0, _FAR
+        idle, far, vertex = 0.0, _FAR, None
         while idle < 30 + dimension and passes > 0:
             before, passes = (search.value, search.bound), passes - 1
             self._visit(search, x, steps.slack)
+            if self.program.is_linear and vertex is None and _size_of(search.best) > far:
+                if self.has_ray():  # before the master has to take such large numbers
+                    raise Unbounded
+                far = math.inf
             vertex = self._update_bound(search, bounds)
             if search is self.search:
                 search.report()
             if search.best is not None and not self.program.is_linear:
                 self._check_scale(search.best.x, bounds, search.allowance)
-            elif search.best is not None and vertex is None and abs(search.best.x).max() > far:
-                if self.has_ray():
-                    raise Unbounded
-                far = math.inf
             if search.is_closed:
                 # At a kink the master's optimum is exact, where the best point is only close.
                 is_rough = self.question.start is not None and self.effort.tol > 1e-5
                 if vertex is not None and not (is_rough or coincide(vertex, x)):
                     self._visit(search, vertex, search.rounding)
+                if search.best is not None and not self.program.is_linear:
+                    self._check_flat(search.best, bounds, search.allowance)
                 return
             if search.bound >= cutoff:
                 return
             gain = max(before[0] - search.value, search.bound - before[1])
-            idle = 0 if gain > search.rounding else idle + (1 if vertex is not None else 0.1)
+            if gain > search.rounding and (vertex is not None or self.program.is_linear):
+                idle = 0.0
+            else:  # a smooth loss may gain for ever along a valley that no ray follows
+                idle += 1 if vertex is not None else 0.1
             x = steps.next(x, self.gradient, vertex)
             if vertex is not None and search.best is not None:
                 master.drop_idle([vertex, x, search.best.x])
 
     def _check_scale(self, x: Floats, bounds: Box, allowance: float) -> None:
         is_large = np.abs(x[~self.program.integer]).max(initial=0.0) > _LARGE
-        is_far = is_large or np.abs(x).max(initial=0.0) > _FAR
-        if is_far and falls_for_ever(x, self.rows, bounds, self._value_at, allowance):
-            raise Unbounded
-        if is_large:
-            raise OutOfScale(x)
+        if is_large or np.abs(x).max(initial=0.0) > LARGEST_INTEGER:
+            is_endless = falls_for_ever(x, self.rows, bounds, self._value_at, allowance)
+            raise Unbounded if is_endless else OutOfScale(x)
+
+    def _check_flat(self, best: Candidate, bounds: Box, allowance: float) -> None:
+        """Try the decisions whose slopes are too small for the master, far enough out to tell."""
+        x, weights, objective = best.x, best.worst.weights, self.oracles.objective
+        least = _FLAT * self.master.unit
+        if not (np.abs(self.gradient) < least).any():
+            return
+        if not np.array_equal(x, self.visited):
+            objective.at(x, self.effort.seconds_left)
+        slopes = objective.jacobian(x)
+        gradient = slopes @ weights
+        for j in np.flatnonzero((np.abs(slopes) @ weights < least) & (gradient != 0)).tolist():
+            step = -np.sign(gradient[j]) * np.clip(4 * allowance / abs(gradient[j]), _LARGE, 1e18)
+            far = x.copy()
+            far[j] = np.clip(x[j] + step, bounds.lower[j], bounds.upper[j])
+            is_better = far[j] != x[j] and self._value_at(far) < best.value - allowance
+            if is_better and can_reach(j, far[j], self.rows, bounds):
+                raise OutOfScale(far)
 
     def _value_at(self, x: Floats) -> float:
         """The worst case, or infinity where x is infeasible."""
@@ -151,7 +175,7 @@ class CuttingPlanes:
         oracles, question, master = self.oracles, self.question, self.master
         if self.effort.seconds_left == 0 and search.best is not None:
             raise OutOfTime
-        losses = oracles.objective.at(x, self.effort.seconds_left)
+        losses, self.visited = oracles.objective.at(x, self.effort.seconds_left), x
         finite = self._finite(losses)
         if finite.max() == np.inf:
             for cut in oracles.objective.cuts(x, question.among, self.effort.seconds_left):
@@ -182,9 +206,15 @@ class CuttingPlanes:
         if self.parts is not None:
             self.parts.add(slopes, limit, kind)
 
-    def _part_master(self, best: Candidate | None) -> PartMaster:
+    def _part_master(self, best: Candidate | None, unit: float = 1.0) -> PartMaster:
         """From now on, every cut also goes to this master."""
-        self.parts = PartMaster(self.master, self.rows, self.program.bounds, self.oracles.objective)
+        self.parts = PartMaster(
+            self.master, self.rows, self.program.bounds, self.oracles.objective, unit
+        )
         if best is not None and self.program.is_linear:
             self.parts.add_weighting(best)
         return self.parts
+
+
+def _size_of(candidate: Candidate | None) -> float:
+    return 0.0 if candidate is None else float(np.abs(candidate.x).max(initial=0.0))

@@ -12,7 +12,7 @@ import numpy as np
 from pyomo_dro.arrays import Bools, Floats
 from pyomo_dro.engine.branching import Branching
 from pyomo_dro.engine.component import OutOfTime, UnboundedRecourse
-from pyomo_dro.engine.cutting import CuttingPlanes, Oracles
+from pyomo_dro.engine.cutting import LARGEST_INTEGER, CuttingPlanes, Oracles
 from pyomo_dro.engine.diagnosis import why_infeasible
 from pyomo_dro.engine.extensive import ExtensiveForm, nonzeros_of
 from pyomo_dro.engine.losses import Losses
@@ -22,7 +22,13 @@ from pyomo_dro.engine.program import Program
 from pyomo_dro.engine.scaling import scaled
 from pyomo_dro.engine.scenario_cuts import ScenarioCuts
 from pyomo_dro.engine.search import Infeasible, OutOfScale, Question, Search, Unbounded, sides_of
-from pyomo_dro.errors import InfeasibleError, SolverError, TimeLimitError, UnboundedError
+from pyomo_dro.errors import (
+    InfeasibleError,
+    LimitError,
+    SolverError,
+    TimeLimitError,
+    UnboundedError,
+)
 from pyomo_dro.sets.ball import Divergence
 
 CUTTING_PLANES, EXTENSIVE_FORM = "cutting planes", "extensive form"
@@ -152,13 +158,29 @@ class Engine:
             search.method = self._choose(question.divergence)
             try:
                 self._run_until_stopped(search)
-                return search
             except OutOfScale as far:
-                assert self._unscaled is not None
                 x = far.x * self.units.decisions
                 question, seen = replace(question, start=x), np.maximum(seen, np.abs(x))
-                self._scale(self._unscaled, seen)
-        raise Unbounded
+                self._rescale(seen)
+                continue
+            if seen.any() and search.stopped == "stalled" and search.bound == -np.inf:
+                break
+            return search
+        raise SolverError(
+            f"The decision has run past {seen.max():.0e} and no bound has been found: the model is "
+            "probably unbounded. Add the missing bounds or constraints."
+        )
+
+    def _rescale(self, seen: Floats) -> None:
+        assert self._unscaled is not None
+        before = self.units.decisions
+        self._scale(self._unscaled, seen)
+        is_unchanged = np.array_equal(before, self.units.decisions)
+        if is_unchanged or (seen[self.program.integer] > LARGEST_INTEGER).any():
+            raise LimitError(
+                "An integer variable in the nonlinear loss is too large for a proven answer: the "
+                f"limit is {LARGEST_INTEGER:,.0f}. Make it continuous, and round the result."
+            )
 
     def _run_until_stopped(self, search: Search) -> None:
         try:

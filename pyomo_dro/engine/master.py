@@ -61,7 +61,7 @@ class Master:
             is_boxed = self.has_objective and reach < 1e15
             if is_boxed:
                 self.set_bounds(Box(*np.clip([centre - reach, centre + reach], *bounds)))
-            outcome, x = self.lp.solve_in(effort), self.lp.point()[:-1]
+            outcome, x = self.lp.solve_in(effort), self.lp.point()[: self.dimension]
             self.set_bounds(bounds)
             if outcome is Outcome.OPTIMAL:
                 return np.clip(x, *bounds)

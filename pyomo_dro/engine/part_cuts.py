@@ -32,9 +32,11 @@ class _Weighting:
 class PartMaster(Master):
     """It starts with the cuts of `master`, and never drops one."""
 
-    def __init__(self, master: Master, rows: Rows, bounds: Box, losses: Losses) -> None:
+    def __init__(
+        self, master: Master, rows: Rows, bounds: Box, losses: Losses, unit: float
+    ) -> None:
         super().__init__(rows, bounds)
-        self.losses, self.bounds, self.unit = losses, bounds, master.unit
+        self.losses, self.bounds, self.unit = losses, bounds, unit
         self.weightings: list[_Weighting] = []
         for slopes, limit, kind in zip(master.slopes, master.limits, master.kinds, strict=True):
             self.add(slopes, limit, int(kind))
@@ -51,7 +53,9 @@ class PartMaster(Master):
         x, weights = tried.x, tried.worst.weights
         count = self.losses.part_count
         columns = self.lp.add_columns(Box(np.full(count, -np.inf), np.full(count, np.inf)))
-        self.lp.add_row(np.append(self.dimension, columns), np.append(-1.0, np.ones(count)), 0.0)
+        self.lp.add_row(
+            np.append(self.dimension, columns), np.append(-self.unit, np.ones(count)), 0.0
+        )
         self.weightings.append(_Weighting(weights, columns, Rows.none().entries, np.empty(0, int)))
         del self.weightings[:-_MOST_WEIGHTINGS]
         self._add_cuts(x, self.weightings[-1])

@@ -19,6 +19,7 @@ from pyomo_dro.engine.search import Infeasible, Search
 _PATIENCE = 1500  # nodes without a pick, after which HiGHS's stronger search is worth its restarts
 _MOST_INTEGERS = 200
 _WHOLE = 1e-7
+_FARTHEST = 1e9
 
 
 class Picks:
@@ -35,19 +36,19 @@ class Picks:
         self.search, self.effort, self.try_out = search, search.question.effort, try_out
         self.columns = np.flatnonzero(program.integer)
 
-    def run(self, leeway: float) -> None:
-        """`leeway` is how far the first pick may be from the best."""
+    def run(self, centre: Floats, leeway: float) -> None:
+        """The optimum is thought near `centre`. The first pick may miss the best by `leeway`."""
         is_small = len(self.columns) <= _MOST_INTEGERS and self.master.has_objective
         if not (is_small and self._in_one_tree()):
             self.master.set_bounds(self.program.bounds)
-            self._by_highs(leeway)
+            self._by_highs(centre, leeway)
 
     def _decision(self) -> Floats:
         return np.clip(self.lp.point()[: self.program.dimension], *self.program.bounds)
 
-    def _try_rounded(self, x: Floats) -> bool:
+    def _try_rounded(self, x: Floats, rating: float) -> bool:
         x = np.where(self.program.integer, np.round(x) + 0.0, x)
-        is_new = self.try_out(x, self.lp.value * self.master.unit)
+        is_new = self.try_out(x, rating)
         self.search.report()
         return is_new
 
@@ -86,7 +87,7 @@ class Picks:
                     heapq.heappush(nodes, (bound, next(numbers), box))
                     box = None
                     continue
-                if self._try_rounded(x):
+                if self._try_rounded(x, bound):
                     idle = 0
                     continue
                 if not fractions.any():
@@ -96,22 +97,28 @@ class Picks:
             heapq.heappush(nodes, (bound, next(numbers), other))
         return False
 
-    def _by_highs(self, leeway: float) -> None:
+    def _by_highs(self, centre: Floats, leeway: float) -> None:
         search, lp, unit = self.search, self.lp, self.master.unit
         lp.set_integer(self.program.integer)
+        reach = 1.0
         while not search.is_closed:
             leeway = min(leeway, 0.2 * (search.value - search.bound))
             lp.set_options(mip_abs_gap=max(leeway / unit, 1e-10))
             outcome = lp.solve(self.effort.seconds_left)
-            if outcome is Outcome.UNBOUNDED:
-                return
+            if outcome is Outcome.UNBOUNDED:  # no cut has seen the far side of the optimum yet
+                if reach > _FARTHEST:
+                    return
+                x = self.master.nearby_optimum(self.program.bounds, centre, reach, self.effort)
+                self._try_rounded(x, -math.inf)
+                reach *= 1.5
+                continue
             if outcome is Outcome.INFEASIBLE:
                 self._raise_bound(math.inf)
             elif self.master.has_objective and (lp.is_integer or outcome is Outcome.OPTIMAL):
                 self._raise_bound(lp.bound * unit)
             if outcome in (Outcome.INTERRUPTED, Outcome.OUT_OF_TIME):
                 raise KeyboardInterrupt if outcome is Outcome.INTERRUPTED else OutOfTime
-            if not (search.is_closed or self._try_rounded(self._decision())):
+            if not (search.is_closed or self._try_rounded(self._decision(), lp.value * unit)):
                 if not leeway:
                     return
                 leeway = 0.0

@@ -28,9 +28,19 @@ def falls_for_ever(
     return all(after < before - least for before, after in pairwise(values))
 
 
+def can_reach(j: int, value: float, rows: Rows, bounds: Box) -> bool:
+    """Whether the first stage lets decision j take this value."""
+    box = Box(*np.where(np.arange(len(bounds.lower)) == j, value, bounds))
+    return _any_point(rows, box) is not None
+
+
 def _ray_near(heading: Floats, rows: Rows, bounds: Box) -> Floats | None:
     """A direction that the first stage never stops, within a thousandth of `heading`."""
     near = np.where(np.abs(heading) > 1e-3, [heading - 1e-3, heading + 1e-3], 0.0)
     box = Box(*np.clip(near, *bounds.directions()))
-    lp = LinearProgram(np.zeros(len(heading)), box, rows.entries.merged(), rows.limits.directions())
+    return _any_point(Rows(rows.entries, rows.limits.directions()), box)
+
+
+def _any_point(rows: Rows, box: Box) -> Floats | None:
+    lp = LinearProgram(np.zeros(len(box.lower)), box, rows.entries.merged(), rows.limits)
     return lp.point() if lp.solve() is Outcome.OPTIMAL else None
