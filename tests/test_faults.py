@@ -17,6 +17,7 @@ import highspy
 import numpy as np
 import pyomo.environ as pyo
 import pytest
+from pyomo.core.staleflag import StaleFlagManager
 
 import pyomo_dro as dro
 from models import facility_location, farmer, newsvendor
@@ -56,6 +57,8 @@ def scratch(tmp_path, monkeypatch):
     folder.mkdir()
     monkeypatch.chdir(folder)
     monkeypatch.setattr(tempfile, "tempdir", str(folder))
+    # After an earlier test's solve, Pyomo would mark all models stale once any value changes.
+    StaleFlagManager.mark_all_as_stale()
     return folder
 
 
