@@ -225,8 +225,14 @@ class Engine:
         program, question = self.program, search.question
         if self._suits_scenario_cuts and (start := self._start(question)) is not None:
             search.method = SCENARIO_CUTS
-            self._scenario_cuts.run(search, start)
+            # Fewer scenarios than decisions give few cuts a pass, and a small extensive form.
+            is_few = program.size < program.dimension and nonzeros_of(program) < 1e6
+            self._scenario_cuts.run(search, start, passes=50 if is_few else 300)
             if search.is_closed:
+                return
+            if is_few:
+                self.method = search.method = EXTENSIVE_FORM
+                self._run(search)
                 return
             search.method = CUTTING_PLANES
         method = CuttingPlanes

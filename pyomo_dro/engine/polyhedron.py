@@ -1,12 +1,12 @@
 """Nearest points of a small polyhedron, by non-negative least squares.
 
-These only propose the next decision to try. No bound rests on them.
+These only propose the next decision to try. No bound rests on them. The algebra is NumPy's, since
+SciPy has a second pool of BLAS threads, and the two would fight for the cores.
 """
 
 from __future__ import annotations
 
 import numpy as np
-from scipy.linalg import LinAlgError, cholesky, null_space, solve_triangular
 from scipy.optimize import nnls
 
 from pyomo_dro.arrays import Floats
@@ -26,7 +26,7 @@ class Polyhedron:
         matrix = np.vstack([matrix, np.eye(dimension)])
         lower, upper = np.hstack([rows.limits, bounds])
         is_equality = upper - lower <= 1e-12
-        self.free = null_space(matrix[is_equality]) if is_equality.any() else None
+        self.free = _null_space(matrix[is_equality]) if is_equality.any() else None
         above, below = (np.isfinite(side) & ~is_equality for side in (lower, upper))
         self.slopes = np.vstack([matrix[below], -matrix[above]])
         self.limits = np.concatenate([upper[below], -lower[above]])
@@ -71,6 +71,11 @@ class Polyhedron:
         )
 
 
+def _null_space(matrix: Floats) -> Floats:
+    _, sizes, directions = np.linalg.svd(matrix)
+    return directions[np.count_nonzero(sizes > 1e-13 * sizes[0]) :].T
+
+
 def _slack(slopes: Floats, size: Floats) -> Floats:
     return MASTER_TOLERANCE + 1e-13 * (np.abs(slopes) @ size)
 
@@ -99,10 +104,9 @@ def _newton(slopes: Floats, room: Floats, gradient: Floats, hessian: Floats) -> 
         return None
     ridge = 1e-9 * np.where(diagonal > 1e-14 * diagonal.max(), diagonal, diagonal.max())
     try:
-        root = cholesky(hessian + np.diag(ridge), lower=True, check_finite=False)
-    except LinAlgError:
+        inverse = np.linalg.inv(np.linalg.cholesky(hessian + np.diag(ridge)))
+    except np.linalg.LinAlgError:
         return None
-    inverse = solve_triangular(root, np.eye(len(root)), lower=True, check_finite=False)
     free_step = -inverse.T @ (inverse @ gradient)
     correction = _shortest(slopes @ inverse.T, room - slopes @ free_step)
     return None if correction is None else free_step + inverse.T @ correction

@@ -19,7 +19,7 @@ from pyomo_dro.engine.search import Candidate, Search
 
 _WEIGHTS, _FEASIBILITY = -1, -2  # kinds of row; from 0 up, a scenario's cut
 _IDLE_PASSES = 3
-_MOST_PASSES = 300
+_MOST_WEIGHTINGS = 300
 _FAR = 1e6
 _SECONDS_FOR_BOUND = 1.0
 
@@ -41,7 +41,7 @@ class ScenarioCuts:
         self.idle: Ints = np.empty(0, int)
         self.decisions, self.thetas = np.arange(one), one + np.arange(size + 1)
 
-    def run(self, search: Search, x: Floats) -> None:
+    def run(self, search: Search, x: Floats, passes: int) -> None:
         """Start at x, which meets the first stage. The search may be left open, to go on with."""
         self._delete(self.kind < 0)
         for entries, limits in self.losses.static_rows(search.question.among)[0]:
@@ -52,18 +52,18 @@ class ScenarioCuts:
             ):
                 self._add_row(self.decisions, slopes, limit, _FEASIBILITY)
         try:
-            self._descend(search, x)
+            self._descend(search, x, passes)
         except (OutOfTime, KeyboardInterrupt):
             self.lp.set_bounds(self.decisions, *self.program.bounds)
             if search.best is not None and self.lp.solve(_SECONDS_FOR_BOUND) is Outcome.OPTIMAL:
                 search.bound = max(search.bound, self.lp.value)
             raise
 
-    def _descend(self, search: Search, x: Floats) -> None:
+    def _descend(self, search: Search, x: Floats, passes: int) -> None:
         bounds = self.program.bounds
         size = float(np.abs(x).max(initial=0.0)) or 1.0
         radius, estimate, promised = 0.02 * size, None, math.inf
-        for _ in range(_MOST_PASSES):
+        for _ in range(passes):
             before = search.best
             value = self._visit(search, x, estimate)
             if before is not None:
@@ -141,7 +141,7 @@ class ScenarioCuts:
         box = Box(*np.clip([centre - radius, centre + radius], *self.program.bounds))
         self.lp.set_bounds(self.decisions, *box)
         self.lp.set_cost(self.thetas[-1:], np.array([float(search.best is not None)]))
-        for _ in range(_MOST_PASSES):
+        for _ in range(_MOST_WEIGHTINGS):
             if self.lp.solve_in(search.question.effort) is not Outcome.OPTIMAL:
                 return None
             point, level = self.lp.point(), self.lp.value

@@ -40,6 +40,7 @@ class Steps:
         self._reach = 1.0
         self._newton_credit = 4.0 if hessian and region else 0.0
         self._backtracks = 0
+        self._curvature: Floats | None = None
         self._last_value = math.inf
         self._last_vertex: Floats | None = None
 
@@ -77,7 +78,10 @@ class Steps:
             return best.x + 0.3 * (x - best.x)
         assert self.hessian is not None
         self._newton_credit += 0.2 if gain > 1e-3 * self.search.allowance else -1
-        step = self._nearest_feasible(x, (gradient, self.hessian(best)))
+        # After a good step that gained very little, the curvature has hardly changed.
+        if self._curvature is None or self._backtracks < 3 or gain > 1e-4 * self.search.scale:
+            self._curvature = self.hessian(best)
+        step = self._nearest_feasible(x, (gradient, self._curvature))
         if step is None:
             self._newton_credit -= 2
             self._backtracks = 0
