@@ -76,7 +76,7 @@ class Oracle:
     def value(self, x: Array | None = None) -> float:
         """The robust optimum, or that at x: inf if infeasible and -inf if unbounded."""
         near, point = self._minimise(_NEAR, x)
-        if near == math.inf and x is not None:  # without presolve, HiGHS can lose a given decision
+        if near == math.inf and self.integer.any():  # without presolve, HiGHS can miss whole points
             self.highs.setOptionValue("presolve", "on")
             near, point = self._minimise(_NEAR, x)
             self.highs.setOptionValue("presolve", "off")

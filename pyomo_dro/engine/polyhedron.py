@@ -73,7 +73,7 @@ class Polyhedron:
 
 def _null_space(matrix: Floats) -> Floats:
     _, sizes, directions = np.linalg.svd(matrix)
-    return directions[np.count_nonzero(sizes > 1e-13 * sizes[0]) :].T
+    return directions[np.count_nonzero(sizes > 1e-13 * sizes.max(initial=0.0)) :].T
 
 
 def _slack(slopes: Floats, size: Floats) -> Floats:
