@@ -76,10 +76,6 @@ class Oracle:
     def value(self, x: Array | None = None) -> float:
         """The robust optimum, or that at x: inf if infeasible and -inf if unbounded."""
         near, point = self._minimise(_NEAR, x)
-        if near == math.inf and self.integer.any():  # without presolve, HiGHS can miss whole points
-            self.highs.setOptionValue("presolve", "on")
-            near, point = self._minimise(_NEAR, x)
-            self.highs.setOptionValue("presolve", "off")
         if point is not None and abs(point[: self.bounds.shape[1]]).max() < _NEAR / 2:
             return near
         far = self._minimise(_FAR, x)[0]
@@ -129,9 +125,20 @@ class Oracle:
             if status == highspy.HighsModelStatus.kOptimal:
                 return np.array(self.highs.getSolution().col_value)
             if status == highspy.HighsModelStatus.kInfeasible:
-                return None
+                return self._second_opinion() if self.integer.any() else None
             self.highs.clearSolver()
         raise OracleFailed(status)
+
+    def _second_opinion(self) -> Array | None:
+        """At such tight tolerances, HiGHS's branching can lose every feasible point."""
+        other = highspy.Highs()
+        other.silent()
+        other.setOptionValue("mip_rel_gap", 0.0)
+        other.setOptionValue("mip_feasibility_tolerance", 10 * _TOLERANCE)
+        other.passModel(self.highs.getModel())
+        other.run()
+        is_solved = other.getModelStatus() == highspy.HighsModelStatus.kOptimal
+        return np.array(other.getSolution().col_value) if is_solved else None
 
     @cached_property
     def _without_cuts(self) -> Oracle:
