@@ -85,6 +85,7 @@ class CuttingPlanes:
         while idle < 30 + dimension and passes > 0:
             before, passes = (search.value, search.bound), passes - 1
             self._visit(search, x, steps.slack)
+            far *= 0.9  # a slow drift may be endless too
             if self.program.is_linear and vertex is None and _size_of(search.best) > far:
                 if self.has_ray():  # before the master has to take such large numbers
                     raise Unbounded

@@ -261,7 +261,11 @@ class Rewriter:
         if isinstance(ambiguity, Transport):
             # In these units the price is the moved sample's gain, if all samples weigh the same.
             top, own = heaviest.max(), heaviest[layout.members]
-            charge = price.scaled(squeezed(top / np.where(own > 0, own, top)))
+            # A solver cannot price a steeper charge. The cap errs on the safe side, and only where
+            # a sample under a millionth as likely as another gains a million times as much.
+            charge = price.scaled(
+                squeezed(top / np.maximum(np.where(own > 0, own, top), top / 1e6))
+            )
             cost, loss = price.scaled(float(top)), total_budget(writer, plan, ambiguity, charge)
         else:
             cost, loss = self._write_squares(layout, writer, ambiguity, heaviest)
