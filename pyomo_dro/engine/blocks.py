@@ -33,6 +33,7 @@ class Blocks:
         matrix, size = component.matrix, component.values.shape[1]
         places, self.place = np.unique(matrix.row * self.columns + matrix.col, return_inverse=True)
         self.row, self.col = np.divmod(places, self.columns)
+        self.is_fixed = not matrix.source.any() and component.cost.shape[1] == 1
         self.is_integer = bool(component.integer.any())
         extent = self.rows + self.columns
         width = 1 if self.is_integer else max(_BLOCK_SIZE // extent, 1)
@@ -100,10 +101,9 @@ class Blocks:
     def _solver(self, number: int, previous: LinearProgram | None) -> LinearProgram:
         if number in self.solvers:
             return self.solvers[number]
-        group, component = self.groups[number], self.component
+        group = self.groups[number]
         alike = previous is not None and previous.row_count == len(group) * self.rows
-        fixed = not component.matrix.source.any() and component.cost.shape[1] == 1
-        lp = previous if previous and alike and fixed and not self.keeps_solvers else None
+        lp = previous if previous and alike and self.is_fixed and not self.keeps_solvers else None
         lp = lp or self._program(group)
         basis = self.bases.get(number)
         if basis is None and previous and alike and lp is not previous:

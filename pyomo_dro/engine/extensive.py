@@ -154,7 +154,7 @@ class ExtensiveForm:
                         mine.add(weights)
                 continue
             if outcome is not Outcome.OPTIMAL:
-                raise KeyboardInterrupt if outcome is Outcome.INTERRUPTED else OutOfTime
+                raise OutOfTime
             before = search.value - search.bound
             search.bound = max(search.bound, self.lp.value)
             point = self.lp.point()
