@@ -39,6 +39,17 @@ is_fixed = attrgetter(FIXED)
 # bounds anew for each variable, 20 times slower.
 given_bounds = attrgetter(*SIDES)
 given_state = attrgetter(DOMAIN, *SIDES, FIXED)
+stored_index = attrgetter("_index")  # `index()` also checks that the entry is still in its place
+
+
+def have_one_state(variables: Iterable[Variable]) -> bool:
+    """A quick test: all are free, with the very same objects for their domains and bounds."""
+    rest = iter(variables)
+    domain, lower, upper, fixed = given_state(next(rest))
+    for v in rest:
+        if v._domain is not domain or v._lb is not lower or v._ub is not upper or v._fixed:
+            return False
+    return not fixed
 
 
 class SumReader(ABC):
@@ -99,6 +110,16 @@ def sealed(expr: Expression) -> Expression:
 def components_in(block: Any) -> list[Any]:
     """The block's own components in order, ten times as fast as `component_objects`."""
     return [component for component, _ in block._decl_order if component is not None]
+
+
+def components_by_kind(block: Any, ctype: type) -> list[Any]:
+    """Those of the block's own components that are of this kind, which Pyomo keeps in a chain."""
+    found, position = [], block._ctypes[ctype][0] if ctype in block._ctypes else None
+    while position is not None:
+        component, position = block._decl_order[position]
+        if component is not None:
+            found.append(component)
+    return found
 
 
 def entries_of(component: Any) -> dict[Any, Any]:

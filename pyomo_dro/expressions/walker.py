@@ -33,6 +33,7 @@ _OPERATIONS = {
     nodes.ProductExpression: PRODUCT,
     nodes.DivisionExpression: DIVISION,
 }
+_PLAIN = {int, float, np.float64}
 _KINDS: dict[type, int] = {}  # by class, filled as they are met
 known_kind = _KINDS.get
 
@@ -177,13 +178,20 @@ def bounds_of(
     """Lower bounds, upper bounds and integrality."""
     domains: dict[int, tuple[float, float, bool]] = {}
     lowers, uppers, integers, walker = [], [], [], Walker(columns)
+    latest = None
     for variable in variables:
         domain, low, high, fixed = given_state(variable)
-        key = id(domain)
-        lower, upper, integer = domains.get(key) or domains.setdefault(key, domain_of(variable))
-        if low is not None:
+        if domain is not latest:
+            latest, key = domain, id(domain)
+            implied = domains.get(key) or domains.setdefault(key, domain_of(variable))
+        lower, upper, integer = implied
+        if low.__class__ in _PLAIN:
+            lower = float(lower if low < lower else low)
+        elif low is not None:
             lower = _tighter(walker.walk(low), lower, max, np.maximum)
-        if high is not None:
+        if high.__class__ in _PLAIN:
+            upper = float(upper if high > upper else high)
+        elif high is not None:
             upper = _tighter(walker.walk(high), upper, min, np.minimum)
         if fixed:
             lower = upper = walker.leaf(variable)

@@ -18,7 +18,7 @@ from pyomo.common.numeric_types import native_types
 from pyomo_dro.arrays import Bools, Floats
 from pyomo_dro.errors import DataError
 from pyomo_dro.expressions.forms import Symbol
-from pyomo_dro.expressions.private import FIXED, LOWER, SIDES, VariableView
+from pyomo_dro.expressions.private import FIXED, LOWER, SIDES, VariableView, have_one_state
 from pyomo_dro.expressions.walker import bounds_of
 from pyomo_dro.scenarios.problem import Expression, Problem, Row, Variable
 
@@ -65,21 +65,28 @@ def without_limits(problem: Problem, limits: list[tuple[Variable, str]]) -> Prob
 
 def limiting_copies(problem: Problem) -> list[Variable]:
     """Each of `problem.copies`, with only the limits that hold in all scenarios alike."""
-    hidden = _by_variable(problem.scenario_limits)
+    if not (hidden := _by_variable(problem.scenario_limits)):
+        return [twin for twin, _ in problem.copies]
     return [VariableView(v, hidden[id(v)]) if id(v) in hidden else v for v, _ in problem.copies]
 
 
 def columns_of_decisions(problem: Problem) -> dict[int, int]:
     """The place in a decision vector of each first-stage variable and each copy, by id."""
+    variables = problem.decisions + [twin for twin, _ in problem.copies]
+    return dict(zip(map(id, variables), first_stage_columns(problem), strict=True))
+
+
+def first_stage_columns(problem: Problem) -> list[int]:
+    """The same places, for the decisions and then the copies in their order."""
     column_of = {id(variable): k for k, variable in enumerate(problem.decisions)}
-    return column_of | {id(twin): column_of[id(decision)] for twin, decision in problem.copies}
+    of_copies = [column_of[id(decision)] for _, decision in problem.copies]
+    return [*range(len(problem.decisions)), *of_copies]
 
 
 def decision_bounds(problem: Problem) -> tuple[Floats, Floats, Bools]:
     """Each decision's bounds and integrality, within those of all its copies."""
-    count, column_of = len(problem.decisions), columns_of_decisions(problem)
+    count, column = len(problem.decisions), np.array(first_stage_columns(problem), int)
     variables = problem.decisions + limiting_copies(problem)
-    column = np.array([*range(count), *(column_of[id(twin)] for twin, _ in problem.copies)], int)
     lowers, uppers, integers = bounds_of(variables, {})
     lower, upper = np.full(count, -np.inf), np.full(count, np.inf)
     with np.errstate(invalid="ignore"):
@@ -108,7 +115,8 @@ def _by_variable(limits: Iterable[tuple[Variable, str]]) -> dict[int, list[str]]
 
 def with_bounds_of_copies(problem: Problem, groups: Iterable[dict[int, Variable]]) -> Problem:
     """Each group holds the copies of one decision, by scenario. Limits that differ become rows."""
-    decision_of = {id(twin): decision for twin, decision in problem.copies}
+    groups = [group for group in groups if group and not have_one_state(group.values())]
+    decision_of = {id(twin): decision for twin, decision in problem.copies} if groups else {}
     limits = []
     for group in groups:
         for side in SIDES:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 from pyomo.core.base import BooleanVar, Suffix
 from pyomo.core.staleflag import StaleFlagManager
@@ -13,11 +13,18 @@ from pyomo_dro.engine.interfaces import Optimizer, Optimum
 from pyomo_dro.errors import ModelError
 from pyomo_dro.expressions.walker import bounds_of, evaluate
 from pyomo_dro.scenarios.declaration import record_of
-from pyomo_dro.scenarios.first_stage_bounds import columns_of_decisions
+from pyomo_dro.scenarios.first_stage_bounds import first_stage_columns
 from pyomo_dro.scenarios.problem import Model, Problem, Variable
 from pyomo_dro.solvers.choose import optimizer_for
 
 _BOUND_SLACK = 1e-6  # relative; solvers meet their rows to a tenth of this
+
+
+class _Loaded(NamedTuple):
+    """Two lists, since a pair for each variable would set off the garbage collector."""
+
+    variables: list[Variable]
+    values: list[float]
 
 
 def load(problem: Problem, optimizer: Optimizer, optimum: Optimum, control: Control) -> None:
@@ -41,8 +48,9 @@ def load(problem: Problem, optimizer: Optimizer, optimum: Optimum, control: Cont
         if not variable.fixed:
             variable.set_value(None)
     StaleFlagManager.mark_all_as_stale()
-    for variable, value in loaded + (recourse or []):
-        variable.set_value(value, skip_validation=True)
+    for part in filter(None, (loaded, recourse)):
+        for variable, value in zip(*part, strict=True):
+            variable.set_value(value, skip_validation=True)
     if record.unjoined is not None:
         return  # such scenarios hold neither kind, and looking would join them
     follow_binaries(problem.model)
@@ -72,27 +80,30 @@ def follow_binaries(block: Any) -> None:
             boolean.set_value(None if binary.value is None else bool(binary.value > 0.5))
 
 
-def _first_stage(problem: Problem, optimum: Optimum) -> list[tuple[Variable, float]]:
-    column_of, values = columns_of_decisions(problem), (optimum.x + 0.0).tolist()
+def _first_stage(problem: Problem, optimum: Optimum) -> _Loaded:
     variables = problem.decisions + [twin for twin, _ in problem.copies]
-    return [(variable, values[column_of[id(variable)]]) for variable in variables]
+    return _Loaded(variables, (optimum.x + 0.0)[first_stage_columns(problem)].tolist())
 
 
 def _recourse(
     problem: Problem, optimizer: Optimizer, optimum: Optimum, control: Control
-) -> list[tuple[Variable, float]]:
+) -> _Loaded:
     """Of a model that writes its scenarios out, with the variables that hold its means."""
-    pairs: list[tuple[Variable, float]] = []
+    variables: list[Variable] = []
+    levels: list[float] = []
     found = optimizer.recourse(optimum, control)
     for template, values in zip(problem.templates, found, strict=True):
-        pairs += zip(template.variables, values[0].tolist(), strict=True)
+        variables += template.variables
+        levels += values[0].tolist()
     if problem.definitions:
-        known = {id(variable): x for variable, x in _first_stage(problem, optimum) + pairs}
+        first = _first_stage(problem, optimum)
+        known = dict(zip(map(id, first.variables + variables), first.values + levels, strict=True))
         for variable, expr, row in reversed(problem.definitions):
             level = known[id(variable)] = float(evaluate(expr, known))
             _check_within_bounds(variable, level, row.name)
-            pairs.append((variable, level))
-    return pairs
+            variables.append(variable)
+            levels.append(level)
+    return _Loaded(variables, levels)
 
 
 def _check_within_bounds(variable: Variable, level: float, row: str) -> None:

@@ -7,6 +7,7 @@ Each becomes a block of `model.scenario`. Its first-stage variables stay there a
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
+from itertools import groupby, repeat
 from typing import Any, TypeAlias
 
 import pandas as pd
@@ -18,7 +19,7 @@ from pyomo.gdp import Disjunct, Disjunction, GDP_Error
 
 from pyomo_dro.arrays import Floats
 from pyomo_dro.errors import DROError, ModelError
-from pyomo_dro.expressions.private import components_in, given_state
+from pyomo_dro.expressions.private import components_by_kind, given_state, have_one_state, stored_index
 from pyomo_dro.labels import index_parts
 from pyomo_dro.scenarios.builder.unjoined import Unjoined
 from pyomo_dro.scenarios.declaration import Scenarios, record_of
@@ -39,6 +40,17 @@ def place_of(entry: Any, root: Any) -> Place:
         steps.append((component.local_name, entry.index()))
         entry = component.parent_block()
     return tuple(reversed(steps))
+
+
+def places_of(entries: list[Any], root: Any) -> list[Place]:
+    """Quicker than `place_of` where entries of one component follow each other."""
+    places: list[Place] = []
+    for _, run in groupby(entries, lambda entry: id(entry.parent_component())):
+        first, *others = run
+        places.append(place := place_of(first, root))
+        blocks, (name, _) = place[:-1], place[-1]
+        places += [(*blocks, (name, index)) for index in map(stored_index, others)]
+    return places
 
 
 def at_place(root: Any, place: Place) -> Any:
@@ -107,12 +119,12 @@ def without_logic(scenario: Model, label: Any) -> Model:
 
 def active_entries(block: Any, kinds: tuple[type, ...]) -> list[Any]:
     """As `component_data_objects`, whose fixed cost is a fifth of building a small scenario."""
+    if components_by_kind(block, base.Block):
+        return list(block.component_data_objects(kinds, active=True))
     found: dict[int, Any] = {}
-    for component in components_in(block):
-        if component.ctype in kinds:
+    for kind in kinds:
+        for component in components_by_kind(block, kind):
             found |= {id(entry): entry for entry in component.values() if entry.active}
-        elif component.ctype is base.Block:
-            return list(block.component_data_objects(kinds, active=True))
     return list(found.values())
 
 
@@ -155,7 +167,7 @@ def join(
     pairs = []
     for place, group in copies.items():
         shared = _add_shared(model, place, group)
-        pairs += [(copy, shared) for copy in group]
+        pairs += zip(group, repeat(shared))
     decisions = list(model.component_data_objects(base.Var))
     links = base.ConstraintList()
     model.add_component(unique_component_name(model, "non_anticipativity"), links)
@@ -201,6 +213,7 @@ def _add_shared(model: Model, place: Place, copies: list[Variable]) -> Variable:
             component.index_set().add(index)
         entry = component[index]
     # What only some scenarios ask for stays with their copies.
+    copies = [first] if have_one_state(copies) else copies
     copies = list({tuple(map(id, given_state(copy))): copy for copy in copies}.values())
     if all(copy.domain is first.domain for copy in copies):
         entry.domain = first.domain

@@ -12,10 +12,10 @@ from functools import partial
 from typing import Any
 
 import pandas as pd
-from pyomo.common.gc_manager import PauseGC
 from pyomo.core import value
 
 from pyomo_dro.errors import DataError, ModelError, OptionError
+from pyomo_dro.garbage import building_to_last
 from pyomo_dro.scenarios.builder.joining import Place, join, make_scenario, place_of, without_logic
 from pyomo_dro.scenarios.data.probabilities import check_sample_size, read_probabilities
 from pyomo_dro.scenarios.multistage.from_files import declare_tree, tree_nodes
@@ -47,7 +47,7 @@ def from_mpisppy(
         raise DataError("Name at least one scenario, and each only once.")
     keys = labels.tolist()
     create = partial(scenario_creator, **{**(scenario_creator_kwargs or {}), **creator_kwargs})
-    with PauseGC():
+    with building_to_last():
         scenarios = _make_scenarios(create, keys)
         is_tree = _has_later_stages(scenarios, keys)
         probabilities = read_probabilities(None, _probabilities(scenarios, keys), labels)

@@ -10,13 +10,13 @@ from functools import partial
 from typing import Any
 
 import pandas as pd
-from pyomo.common.gc_manager import PauseGC
 from pyomo.common.modeling import unique_component_name
 from pyomo.core.base import BooleanVar, ComponentUID, Constraint, Var
 from pyomo.core.base.indexed_component_slice import IndexedComponent_slice
 
 from pyomo_dro.arrays import Floats
 from pyomo_dro.errors import DataError, ModelError, OptionError
+from pyomo_dro.garbage import building_to_last
 from pyomo_dro.scenarios.builder.additions import cannot_follow, carry_additions
 from pyomo_dro.scenarios.builder.joining import (
     Place,
@@ -26,6 +26,7 @@ from pyomo_dro.scenarios.builder.joining import (
     name_of,
     objective_of,
     place_of,
+    places_of,
     weighted_sum,
     without_logic,
 )
@@ -33,6 +34,7 @@ from pyomo_dro.scenarios.builder.rows import (
     Path,
     column_name,
     component_name,
+    is_complete_vector,
     is_number,
     items_of,
     read_rows,
@@ -157,13 +159,13 @@ class Recipe:
         labels, rows = read_rows(samples)
         _check_rows(labels, rows, self.uncertain)
         weights = read_probabilities(None, probabilities, labels)
-        with PauseGC():
+        with building_to_last():
             scenarios = list(self._make_scenarios(rows, labels.tolist()))
             copies: dict[Place, list[Variable]] = defaultdict(list)
             listed = _find(scenarios, self.first_stage, Var, "first_stage=")
             for scenario, variables in zip(scenarios, listed, strict=True):
-                for variable in variables:
-                    copies[place_of(variable, scenario)].append(variable)
+                for place, variable in zip(places_of(variables, scenario), variables, strict=True):
+                    copies[place].append(variable)
             terms = self.take_expectations(scenarios)
             unjoined = join(scenarios, labels, copies, weights, sample_size)
             model = unjoined.model
@@ -208,6 +210,9 @@ def _find(scenarios: list[Model], names: list[str], ctype: type, what: str) -> l
         failures = []
         for scenario, own in zip(scenarios, found, strict=True):
             direct = scenario.component(name)  # parsing a name is slow
+            if direct is not None and direct.ctype is ctype and not direct.is_reference():
+                own.append(direct)
+                continue
             try:
                 own += components(scenario, name if direct is None else direct, ctype, what)
             except OptionError as error:
@@ -248,6 +253,8 @@ def _check_rows(labels: pd.Index, rows: list[Any], uncertain: list[str] | None) 
     """Infinite numbers pass: as a bound they are valid, and elsewhere the model is refused."""
     known: dict[Path, None] = {}
     for label, row in zip(labels.tolist(), rows, strict=True):
+        if uncertain is None and is_complete_vector(row):
+            continue
         for path, item in items_of(row):
             if item is pd.NA or (is_number(item) and math.isnan(item)):
                 raise DataError(

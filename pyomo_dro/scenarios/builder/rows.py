@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+import math
+from collections.abc import Hashable, Iterable, Iterator, Mapping, ValuesView
 from numbers import Real
 from typing import Any, TypeAlias
 
@@ -91,6 +92,17 @@ def is_number(item: Any) -> bool:
     return item.__class__ is float or (isinstance(item, Real) and not isinstance(item, bool))
 
 
+def is_complete_vector(row: Any) -> bool:
+    """A quick test for the usual row, which is floats of which none is missing."""
+    items = row.tolist() if isinstance(row, pd.Series | np.ndarray) else row
+    items = items.values() if items.__class__ is dict else items
+    return _holds_floats(items) and not math.isnan(sum(items))
+
+
+def _holds_floats(items: Any) -> bool:
+    return isinstance(items, list | tuple | ValuesView) and set(map(type, items)) == {float}
+
+
 def with_numbers(row: Any, numbers: Mapping[Path, float], path: Path = ()) -> Any:
     """A copy of the row, of the same kind, with other numbers at these paths."""
     if isinstance(row, pd.Series) and row.dtype == float:  # inferring a type is slow
@@ -98,6 +110,10 @@ def with_numbers(row: Any, numbers: Mapping[Path, float], path: Path = ()) -> An
         if numbers:
             values[:] = [numbers.get((*path, key), old) for key, old in _parts(row) or ()]
         return pd.Series(values, index=row.index, name=row.name, copy=False)
+    if not numbers and row.__class__ is np.ndarray and row.ndim and row.dtype == float:
+        return row.copy()
+    if not numbers and row.__class__ is list and _holds_floats(row):
+        return row.copy()
     parts = _parts(row)
     if parts is None:
         return numbers.get(path, row)
