@@ -128,10 +128,13 @@ class LinearRows:
 
 
 def read_rows(
-    rows: Iterable[NamedRow], expressions: Iterable[Expression] = (), columns: Columns | None = None
+    rows: Iterable[NamedRow],
+    expressions: Iterable[Expression] = (),
+    columns: Columns | None = None,
+    reader: type[Terms] = Terms,
 ) -> LinearRows:
     """Read the rows, and then the expressions."""
-    terms = Terms(columns)
+    terms = reader(columns)
     add, variables = terms.add, terms.variables
     ends: list[int] = []
     constants: list[Value] = []

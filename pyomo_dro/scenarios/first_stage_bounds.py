@@ -19,7 +19,7 @@ from pyomo_dro.arrays import Bools, Floats
 from pyomo_dro.errors import DataError
 from pyomo_dro.expressions.forms import Symbol
 from pyomo_dro.expressions.private import FIXED, LOWER, SIDES, VariableView, have_one_state
-from pyomo_dro.expressions.walker import bounds_of
+from pyomo_dro.expressions.walker import Value, bounds_of
 from pyomo_dro.scenarios.problem import Expression, Problem, Row, Variable
 
 
@@ -81,6 +81,11 @@ def first_stage_columns(problem: Problem) -> list[int]:
     column_of = {id(variable): k for k, variable in enumerate(problem.decisions)}
     of_copies = [column_of[id(decision)] for _, decision in problem.copies]
     return [*range(len(problem.decisions)), *of_copies]
+
+
+def decision_by_id(problem: Problem, x: Floats) -> dict[int, Value]:
+    """A decision vector as `evaluate` takes it."""
+    return {key: x[k] for key, k in columns_of_decisions(problem).items()}
 
 
 def decision_bounds(problem: Problem) -> tuple[Floats, Floats, Bools]:

@@ -19,7 +19,12 @@ from pyomo.gdp import Disjunct, Disjunction, GDP_Error
 
 from pyomo_dro.arrays import Floats
 from pyomo_dro.errors import DROError, ModelError
-from pyomo_dro.expressions.private import components_by_kind, given_state, have_one_state, stored_index
+from pyomo_dro.expressions.private import (
+    components_by_kind,
+    given_state,
+    have_one_state,
+    stored_index,
+)
 from pyomo_dro.labels import index_parts
 from pyomo_dro.scenarios.builder.unjoined import Unjoined
 from pyomo_dro.scenarios.declaration import Scenarios, record_of
