@@ -15,8 +15,9 @@ import time
 
 from benchmarks import timing
 from benchmarks.backtests import BACKTESTS
+from benchmarks.builders import BUILDERS
 from benchmarks.chance import CHANCE
-from benchmarks.comparison import Case, PeerResult, Result, compare
+from benchmarks.comparison import Case, PeerResult, Result, compare, fastest_of
 from benchmarks.continuous import CONTINUOUS
 from benchmarks.instances import MissingDataError
 from benchmarks.mean_cvar import MEAN_CVAR
@@ -26,6 +27,7 @@ from benchmarks.targets import TARGETS
 from benchmarks.wide import WIDE
 
 GROUPS = CHANCE | PLANNING | CONTINUOUS | PERTURBED | TARGETS | WIDE | MEAN_CVAR | BACKTESTS
+GROUPS |= BUILDERS
 STUDIES = (
     "multistage",
     "chance_study",
@@ -35,7 +37,10 @@ STUDIES = (
     "coverage_search",
     "coverage_smps",
 )
-COLUMNS = ("Case", "Seconds", "Peak MB", "Answer", "Peers", "Ratio", "Target", "Growth", "Verdict")
+COLUMNS = (
+    *("Case", "Seconds", "Peak MB", "Answer", "Peers", "Ratio", "Target"),
+    *("Ratio to others", "Growth", "Verdict"),
+)
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -55,7 +60,7 @@ def main(arguments: list[str] | None = None) -> int:
     parser.add_argument("--cap", type=float, default=60, help="most seconds for a peer (60)")
     parser.add_argument("--cpu", action="store_true", help="count CPU seconds, on a busy machine")
     options = parser.parse_args(arguments)
-    timing.clock = time.process_time if options.cpu else time.perf_counter
+    timing.clock = timing.cpu_seconds if options.cpu else time.perf_counter
     cases = {}
     for name in options.names or GROUPS:
         matches = _matching(name)
@@ -107,15 +112,22 @@ def _row(result: Result) -> str:
             f"{result.seconds:.3g}",
             f"{result.peak_mb:.0f}",
             " ".join(filter(None, answer)),
-            "; ".join(map(_peer, result.peers)),
-            "" if result.ratio is None else f"{'≥ ' * result.at_least}{_times(result.ratio)}",
+            "; ".join(map(_peer, result.peers + result.others)),
+            _ratio(result.peers, result),
             "" if result.target is None else _times(result.target),
+            _ratio(result.others, result),
             ""
             if result.growth is None
             else "time {}, memory {}".format(*map(_times, result.growth)),
             verdict,
         ]
     )
+
+
+def _ratio(peers: list[PeerResult], ours: Result) -> str:
+    if (peer := fastest_of(peers)) is None:
+        return ""
+    return "≥ " * (peer.state == "capped") + _times(peer.seconds / ours.seconds)
 
 
 def _times(ratio: float) -> str:

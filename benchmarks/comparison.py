@@ -29,6 +29,7 @@ class Case:
     cap: float = 90.0  # seconds for our side
     memory_mb: float | None = None
     tenth: str | None = None  # the same case with a tenth of the samples
+    others: Sequence[Side] = ()  # timed and shown like peers, but the target is not against them
 
 
 @dataclass
@@ -52,6 +53,7 @@ class Result:
     note: str
     true_value: float | None = None
     peers: list[PeerResult] = field(default_factory=list)
+    others: list[PeerResult] = field(default_factory=list)
     ratio: float | None = None
     at_least: bool = False  # the fastest peer that may be right was capped
     target: float | None = None
@@ -70,27 +72,41 @@ def compare(case: Case, earlier: dict[str, Result], longest: float, ours_only: b
         result.misses.append(ours.error or f"not done in {case.cap:g} s")
         return result
     if case.peers and not ours_only:
-        _race(case, instance, result, longest)
-    finished = any(peer.state in ("right", "wrong") for peer in result.peers)
+        result.peers = _race(case, case.peers, instance, result, longest)
+        _hold_to_target(case, result)
+    if not ours_only:
+        result.others = _race(case, case.others, instance, result, longest)
+    finished = any(peer.state in ("right", "wrong") for peer in result.peers + result.others)
     if case.judge is not None and (finished or instance.quick_to_judge):
         result.true_value = _judged(case, instance, answer)
     _check(case, answer, result, earlier.get(case.tenth or ""))
     return result
 
 
-def _race(case: Case, instance: Any, result: Result, longest: float) -> None:
-    result.target = case.target
+def _race(
+    case: Case, sides: Sequence[Side], instance: Any, result: Result, longest: float
+) -> list[PeerResult]:
+    peers = []
     cap = min(max(PAST_TARGET * max(case.target, 2) * result.seconds, LEAST_CAP), longest)
-    for side in case.peers:
+    for side in sides:
         peer = _peer(case, instance, side, timed(side, instance, cap), result)
-        result.peers.append(peer)
+        peers.append(peer)
         if peer.state in ("right", "baseline"):  # a slower peer cannot change the ratio
             cap = min(cap, max(peer.seconds, LEAST_CAP))
-    rivals = [peer for peer in result.peers if peer.state not in ("wrong", "failed")]
-    if not rivals:
+    return peers
+
+
+def fastest_of(peers: list[PeerResult]) -> PeerResult | None:
+    """Of those that may be right."""
+    rivals = [peer for peer in peers if peer.state not in ("wrong", "failed")]
+    return min(rivals, key=lambda peer: (peer.seconds, peer.state == "capped"), default=None)
+
+
+def _hold_to_target(case: Case, result: Result) -> None:
+    result.target = case.target
+    if (fastest := fastest_of(result.peers)) is None:
         result.undecided = "no peer is right"
         return
-    fastest = min(rivals, key=lambda peer: (peer.seconds, peer.state == "capped"))
     result.ratio, result.at_least = fastest.seconds / result.seconds, fastest.state == "capped"
     if result.ratio < case.target:
         if result.at_least:

@@ -73,6 +73,17 @@ class Newsvendor(Instance):
     def model(self) -> Any:
         return newsvendor.build(self.data)
 
+    def scenario(self, demand: Any) -> Any:
+        """What a builder makes of one sample."""
+        margins = list(enumerate(zip(self.price.tolist(), self.cost.tolist(), strict=True)))
+        m, goods = pyo.ConcreteModel(), range(len(margins))
+        m.order = pyo.Var(goods, within=pyo.NonNegativeReals)
+        m.sold = pyo.Var(goods, bounds=lambda m, j: (0, demand[j]))
+        m.in_stock = pyo.Constraint(goods, rule=lambda m, j: m.sold[j] <= m.order[j])
+        profit = sum(price * m.sold[j] - cost * m.order[j] for j, (price, cost) in margins)
+        m.profit = pyo.Objective(expr=profit, sense=pyo.maximize)
+        return m
+
     def losses(self, x: Any, move: Any = 0.0) -> Any:
         x = np.maximum(x, 0)
         return self.cost @ x - np.clip(self.data.to_numpy() + move, 0, x) @ self.price
@@ -279,12 +290,13 @@ class Smps(RandomSides):
 
 
 class Network(RandomSides):
-    """Stock four depots, then ship to six shops. The recourse does not fall into parts."""
+    """Stock some depots, then ship to shops. The recourse does not fall into parts."""
 
     first_stage = ("stock",)
-    depots, shops, stocking, shortage = 4, 6, 2.0, 12.0
+    stocking, shortage = 2.0, 12.0
 
-    def __init__(self, n: int) -> None:
+    def __init__(self, n: int, depots: int = 4, shops: int = 6) -> None:
+        self.depots, self.shops = depots, shops
         rng = np.random.default_rng(1)
         self.freight = rng.uniform(0.5, 5, (self.depots, self.shops))
         self.data = pd.DataFrame(rng.gamma(4, 5, (n, self.shops)))
@@ -306,6 +318,26 @@ class Network(RandomSides):
             + self.shortage * sum(m.short.values())
         )
         dro.declare_samples(m, samples={"demand": self.data}, first_stage=[m.stock])
+        return m
+
+    def scenario(self, demand: Any) -> Any:
+        """What a builder makes of one sample."""
+        m, freight = pyo.ConcreteModel(), self.freight.tolist()
+        depots, shops = range(self.depots), range(self.shops)
+        m.stock = pyo.Var(depots, bounds=(0, None))
+        m.ship = pyo.Var(depots, shops, bounds=(0, None))
+        m.short = pyo.Var(shops, bounds=(0, None))
+        m.sent = pyo.Constraint(
+            depots, rule=lambda m, i: sum(m.ship[i, j] for j in shops) <= m.stock[i]
+        )
+        m.met = pyo.Constraint(
+            shops, rule=lambda m, j: sum(m.ship[i, j] for i in depots) + m.short[j] >= demand[j]
+        )
+        m.cost = pyo.Objective(
+            expr=self.stocking * sum(m.stock.values())
+            + sum(freight[i][j] * m.ship[i, j] for i in depots for j in shops)
+            + self.shortage * sum(m.short.values())
+        )
         return m
 
     def stages(self) -> Stages:

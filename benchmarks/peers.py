@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import partial
 from itertools import pairwise
 from operator import methodcaller
 from typing import Any
@@ -30,7 +31,7 @@ WITH_SCALE = methodcaller("with_scale")
 
 def conic(ball: Any) -> Side:
     """Chi-square, KL or empirical likelihood."""
-    return Side("Clarabel", lambda instance: _conic(instance, ball), WITH_SCALE)
+    return Side("Clarabel", lambda instance: _conic(instance, ball), WITH_SCALE, from_pyomo=False)
 
 
 def pyomo_dual(ball: Any) -> Side:
@@ -40,7 +41,18 @@ def pyomo_dual(ball: Any) -> Side:
 
 def extensive_form(ball: Any = None, *, baseline: bool = False) -> Side:
     """The plain average, CVaR or total variation."""
-    return Side("HiGHS extensive form", lambda instance: _linear(instance, ball), baseline=baseline)
+    run = partial(_on_arrays, ball=ball)
+    return Side("HiGHS extensive form", run, baseline=baseline, from_pyomo=False)
+
+
+def pyomo_extensive_form(ball: Any = None, *, baseline: bool = False) -> Side:
+    """The same linear program, written in Pyomo."""
+    return Side("Pyomo and HiGHS", partial(_through_pyomo, ball=ball), baseline=baseline)
+
+
+def pyomo_vertices(moves: Any) -> Side:
+    """The newsvendor, with a copy of each sample's recourse for each move that may be the worst."""
+    return Side("Pyomo vertices in HiGHS", partial(_vertices, moves=np.asarray(moves)))
 
 
 def _scaled(instance: Any) -> tuple[Extensive, Any, float, float, float]:
@@ -138,17 +150,9 @@ def _conic(instance: Any, ball: Any) -> Answer:
 
 def _pyomo_dual(instance: Any, ball: Any) -> Answer:
     form, cost, _, spread, shift = _scaled(instance)
-    (n, width), first = form.outcomes.shape, len(form.cost)
-    m = pyo.ConcreteModel()
+    n, first = form.outcomes.shape[0], len(form.cost)
     with PauseGC():
-        bounds = list(zip(form.lower.tolist(), form.upper.tolist(), strict=True))
-        m.z = pyo.Var(range(width), bounds=lambda m, j: bounds[j], initialize=0.0, within=pyo.Reals)
-        z = list(m.z.values())
-        m.rows = pyo.ConstraintList()
-        for low, body, high in zip(
-            form.row_lower, _sums(form.matrix, z), form.row_upper, strict=True
-        ):
-            m.rows.add((float(low), body, float(high)))
+        m, z = _in_pyomo(form)
         if form.softplus:
             losses = [pyo.log(1 + pyo.exp(u)) / spread - shift for u in _sums(form.outcomes, z)]
         else:
@@ -160,6 +164,18 @@ def _pyomo_dual(instance: Any, ball: Any) -> Answer:
     return Answer(
         value, np.array([v.value for v in z[:first]]), str(results.solver.termination_condition)
     )
+
+
+def _in_pyomo(form: Extensive) -> tuple[Any, list[Any]]:
+    """A model with the form's variables and rows."""
+    m = pyo.ConcreteModel()
+    bounds = list(zip(form.lower.tolist(), form.upper.tolist(), strict=True))
+    m.z = pyo.Var(range(len(bounds)), bounds=lambda m, j: bounds[j], initialize=0.0)
+    z = list(m.z.values())
+    m.rows = pyo.ConstraintList()
+    for low, body, high in zip(form.row_lower, _sums(form.matrix, z), form.row_upper, strict=True):
+        m.rows.add((float(low), body, float(high)))
+    return m, z
 
 
 def _write_dual(m: Any, losses: list[Any], k: float, r: float) -> Any:
@@ -191,7 +207,7 @@ def _sums(matrix: Any, variables: list[Any]) -> list[Any]:
     ]
 
 
-def _linear(instance: Any, ball: Any) -> Answer:
+def _linear_program(instance: Any, ball: Any) -> tuple[Extensive, Any]:
     form = instance.extensive()
     (n, width), first = form.outcomes.shape, len(form.cost)
     cost = average_cost(form)
@@ -214,15 +230,58 @@ def _linear(instance: Any, ball: Any) -> Answer:
             np.r_[form.row_lower, np.full(added, -np.inf)],
             np.r_[form.row_upper, np.zeros(added)],
         )
+    return form, cost
+
+
+def _on_arrays(instance: Any, ball: Any) -> Answer:
+    form, cost = _linear_program(instance, ball)
     highs = loaded_highs(form, cost)
     highs.run()
-    decision = np.array(highs.getSolution().col_value[:first])
+    decision = np.array(highs.getSolution().col_value[: len(form.cost)])
     return Answer(instance.sense * highs.getObjectiveValue(), decision)
+
+
+def _through_pyomo(instance: Any, ball: Any) -> Answer:
+    form, cost = _linear_program(instance, ball)
+    with PauseGC():
+        m, z = _in_pyomo(form)
+        m.objective = pyo.Objective(expr=_sums(cost[None], z)[0])
+        pyo.SolverFactory("highs").solve(m)
+    return Answer(instance.sense * m.objective(), np.array([v.value for v in z[: len(form.cost)]]))
+
+
+def _vertices(instance: Newsvendor, moves: Any) -> Answer:
+    demand = (instance.data.to_numpy()[:, None] + moves).tolist()
+    price, cost = instance.price.tolist(), instance.cost.tolist()
+    days, corners, goods = range(len(demand)), range(len(moves)), range(len(price))
+    with PauseGC():
+        m = pyo.ConcreteModel()
+        m.order = pyo.Var(goods, bounds=(0, None))
+        m.sold = pyo.Var(days, corners, goods, bounds=lambda m, s, k, j: (0, demand[s][k][j]))
+        m.in_stock = pyo.Constraint(
+            days, corners, goods, rule=lambda m, s, k, j: m.sold[s, k, j] <= m.order[j]
+        )
+
+        def sales(s: int, k: int) -> Any:
+            return sum(price[j] * m.sold[s, k, j] for j in goods)
+
+        if len(corners) == 1:
+            total = sum(sales(s, 0) for s in days)
+        else:
+            m.least = pyo.Var(days)
+            m.at_most = pyo.Constraint(
+                days, corners, rule=lambda m, s, k: m.least[s] <= sales(s, k)
+            )
+            total = sum(m.least.values())
+        profit = total / len(days) - sum(cost[j] * m.order[j] for j in goods)
+        m.profit = pyo.Objective(expr=profit, sense=pyo.maximize)
+        pyo.SolverFactory("highs").solve(m)
+    return Answer(m.profit(), instance.decision(m))
 
 
 def rsome(allowed: Callable[[Any], list[Any]]) -> Side:
     """The newsvendor or the farmer. `allowed(move)` lists the constraints on a sample's move."""
-    return Side("RSOME", lambda instance: _rsome(instance, allowed))
+    return Side("RSOME", lambda instance: _rsome(instance, allowed), from_pyomo=False)
 
 
 def _rsome(instance: Newsvendor | Farmer, allowed: Callable[[Any], list[Any]]) -> Answer:

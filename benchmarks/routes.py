@@ -103,34 +103,31 @@ def written_out(instance: Newsvendor) -> Any:
     return m
 
 
-def _one_day(instance: Newsvendor, demand: Any) -> Any:
-    margins = list(enumerate(zip(instance.price.tolist(), instance.cost.tolist(), strict=True)))
-    m = pyo.ConcreteModel()
-    m.order = pyo.Var(range(len(margins)), within=pyo.NonNegativeReals)
-    m.sold = pyo.Var(range(len(margins)), bounds=lambda m, j: (0, demand[j]))
-    m.in_stock = pyo.Constraint(range(len(margins)), rule=lambda m, j: m.sold[j] <= m.order[j])
-    profit = sum(price * m.sold[j] - cost * m.order[j] for j, (price, cost) in margins)
-    m.profit = pyo.Objective(expr=profit, sense=pyo.maximize)
-    return m
+def builder_of(instance: Any) -> Callable[[Any], Any]:
+    """It takes a row of the instance's DataFrame."""
+    columns = instance.data.columns.tolist()
+    return lambda row: instance.scenario([row[name] for name in columns])
 
 
-def from_builder(instance: Newsvendor) -> Any:
-    def build(row: Any) -> Any:
-        return _one_day(instance, [row[name] for name in instance.data.columns])
-
-    return dro.from_builder(build, instance.data, first_stage=["order"])
-
-
-def from_mpisppy(instance: Newsvendor) -> Any:
-    demand = instance.data.to_numpy().tolist()
+def creator_of(instance: Any) -> Callable[[str], Any]:
+    """An mpi-sppy `scenario_creator`, whose names are the samples' positions."""
+    samples, (first,) = instance.data.to_numpy().tolist(), instance.first_stage
 
     def create(name: str) -> Any:
-        m = _one_day(instance, demand[int(name)])
-        root = SimpleNamespace(name="ROOT", stage=1, nonant_vardata_list=list(m.order.values()))
-        m._mpisppy_node_list = [root]
+        m = instance.scenario(samples[int(name)])
+        shared = list(m.component(first).values())
+        m._mpisppy_node_list = [SimpleNamespace(name="ROOT", stage=1, nonant_vardata_list=shared)]
         return m
 
-    return dro.from_mpisppy(create, map(str, range(len(demand))))
+    return create
+
+
+def from_builder(instance: Any) -> Any:
+    return dro.from_builder(builder_of(instance), instance.data, first_stage=instance.first_stage)
+
+
+def from_mpisppy(instance: Any) -> Any:
+    return dro.from_mpisppy(creator_of(instance), map(str, range(len(instance.data))))
 
 
 def interval(note: str = "") -> Side:

@@ -16,7 +16,16 @@ from typing import Any
 
 REPEATS, REPEAT_SECONDS = 3, 0.4  # a quick side runs again, and its best time counts
 SETUP_SECONDS = 120.0
-clock = time.perf_counter  # or `process_time`, which adds up the threads and ignores other work
+clock = time.perf_counter  # or `cpu_seconds`
+
+
+def cpu_seconds() -> float:
+    """Of all threads, and of the programs that have run, such as a solver's executable.
+
+    While the cap's timer runs, `time.process_time` only advances every 4 ms.
+    """
+    usages = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
+    return sum(usage.ru_utime + usage.ru_stime for usage in usages)
 
 
 @dataclass
@@ -34,6 +43,7 @@ class Side:
     run: Callable[[Any], Answer]
     setup: Callable[[Any], Any] | None = None  # turns the instance into run's argument, untimed
     baseline: bool = False  # it does another job, so only its time is compared
+    from_pyomo: bool = True  # False: it starts from bare matrices, or another modelling language
 
 
 @dataclass
@@ -95,7 +105,7 @@ def _work(side: Side, instance: Any, cap: float, repeats: int, sender: Any, scra
         for _ in range(repeats):
             given = instance if side.setup is None else side.setup(instance)
             sender.send(None)
-            if clock is time.process_time:
+            if clock is cpu_seconds:
                 signal.setitimer(signal.ITIMER_PROF, cap)  # its signal ends the process
             start = clock()
             answer = side.run(given)

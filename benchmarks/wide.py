@@ -1,7 +1,12 @@
-"""Every feature through every interface, at a tiny size, a usual one, and ten times that."""
+"""Every feature through every interface, at a tiny size, a usual one, and ten times that.
+
+The target is that no peer that starts from a Pyomo model is faster. Solvers on bare matrices, and
+RSOME, are timed beside them as others.
+"""
 
 from __future__ import annotations
 
+import copy
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -10,9 +15,11 @@ from typing import Any
 
 import numpy as np
 import pyomo.environ as pyo
+from pyomo.contrib.solver.solvers.highs import Highs
 
 import pyomo_dro as dro
 from benchmarks import peers, routes
+from benchmarks.builders import JOINED_BY_HAND
 from benchmarks.comparison import Case
 from benchmarks.instances import Instance, Logistic, Network, Newsvendor, Portfolio, Smps
 from benchmarks.routes import solved, transformed, worst_among, worst_case_under
@@ -30,9 +37,12 @@ RADII = [0.0, 0.01, 0.03, 0.1, 0.3]
 def sized(
     name: str, kind: Callable[[int], Any], usual: int, ours: Side, *rivals: Side, judge: Any = None
 ) -> Iterator[Case]:
+    in_pyomo = [side for side in rivals if side.from_pyomo]
+    others = [side for side in rivals if not side.from_pyomo]
     for n in sorted({min(TINY, usual), usual, 10 * usual}):
         tenth = f"{name}-{usual}" if n > usual >= VECTORISED else None
-        yield Case(f"{name}-{n}", partial(kind, n), ours, rivals, judge=judge, cap=CAP, tenth=tenth)
+        case = Case(f"{name}-{n}", partial(kind, n), ours, in_pyomo, judge=judge, others=others)
+        yield replace(case, cap=CAP, tenth=tenth)
 
 
 class Example(Instance):
@@ -77,11 +87,15 @@ def _frontier(instance: Any) -> Answer:
     return Answer()
 
 
-def _conic_frontier(instance: Any) -> Answer:
-    peers.extensive_form().run(instance)
-    for radius in RADII[1:]:
-        peers.conic(dro.ChiSquare(radius=radius)).run(instance)
-    return Answer()
+def _at_each_radius(average: Side, robust: Callable[[Any], Side]) -> Side:
+    sides = [average, *(robust(dro.ChiSquare(radius=radius)) for radius in RADII[1:])]
+
+    def run(instance: Any) -> Answer:
+        for side in sides:
+            side.run(instance)
+        return Answer()
+
+    return replace(sides[-1], name=f"{sides[-1].name} at each radius", run=run, baseline=True)
 
 
 def _evaluation(instance: Network) -> Answer:
@@ -94,8 +108,21 @@ def _evaluation_by_highs(instance: Network) -> Answer:
     return Answer(instance.losses(np.full(instance.depots, 30.0)).mean())
 
 
+def _evaluation_in_pyomo(instance: Network) -> Answer:
+    """One persistent solver, which is told that only Params change."""
+    model, solver, costs = instance.model(), Highs(), []
+    model.stock.fix(30.0)
+    solver.config.load_solutions = False
+    for check in solver.config.auto_updates:
+        solver.config.auto_updates[check] = check == "update_parameters"
+    for sample in instance.data.to_numpy().tolist():
+        model.demand.store_values(dict(enumerate(sample)))
+        costs.append(solver.solve(model).incumbent_objective)
+    return Answer(float(np.mean(costs)))
+
+
 def _declarations() -> Iterator[Case]:
-    rival, judge = peers.conic(CHI_SQUARE), worst_case_under(CHI_SQUARE)
+    judge = worst_case_under(CHI_SQUARE)
     for name, kind, usual, build in (
         ("samples", partial(Newsvendor, items=5), VECTORISED, routes.declared),
         ("scenarios", partial(Newsvendor, items=5), COPIED, routes.written_out),
@@ -103,7 +130,12 @@ def _declarations() -> Iterator[Case]:
         ("mpisppy", partial(Newsvendor, items=5), COPIED, routes.from_mpisppy),
         ("smps", partial(Smps, "baa99"), VECTORISED, routes.declared),
     ):
-        yield from sized(name, kind, usual, solved(CHI_SQUARE, build=build), rival, judge=judge)
+        rivals = [peers.conic(CHI_SQUARE), peers.pyomo_dual(CHI_SQUARE)]
+        if build in (routes.from_builder, routes.from_mpisppy):
+            rivals.append(JOINED_BY_HAND)
+        else:
+            rivals.append(peers.pyomo_extensive_form(baseline=True))
+        yield from sized(name, kind, usual, solved(CHI_SQUARE, build=build), *rivals, judge=judge)
 
 
 def _divergences() -> Iterator[Case]:
@@ -118,7 +150,8 @@ def _divergences() -> Iterator[Case]:
         ("total-variation", dro.TotalVariation(radius=0.1), peers.extensive_form),
         ("cvar", dro.CVaR(tail=0.1), peers.extensive_form),
     ):
-        rivals = [rival(ball), *([peers.pyomo_dual(ball)] if rival is peers.conic else [])]
+        in_pyomo = {peers.conic: peers.pyomo_dual, peers.extensive_form: peers.pyomo_extensive_form}
+        rivals = [rival(ball), *([in_pyomo[rival](ball)] if rival in in_pyomo else [])]
         judge = worst_case_under(ball)
         yield from sized(f"network-{name}", Network, VECTORISED, solved(ball), *rivals, judge=judge)
 
@@ -135,21 +168,30 @@ def _sets() -> Iterator[Case]:
     ):
         rival = peers.rsome(lambda z, most=most: [abs(z) <= EPS, norm(z, 1) <= most * EPS])
         judge = worst_among(drops[np.count_nonzero(drops, axis=1) <= most])
-        yield from sized(name, kind, VECTORISED, solved(None, chosen), rival, judge=judge)
+        vertices = peers.pyomo_vertices(drops[np.count_nonzero(drops, axis=1) == most])
+        yield from sized(name, kind, VECTORISED, solved(None, chosen), rival, vertices, judge=judge)
     simplex = np.vstack([np.eye(ITEMS), -np.ones(ITEMS)])
-    for name, chosen, usual in (
-        ("ball-2", dro.Ball(EPS), VECTORISED),
-        ("polytope", dro.Polytope(simplex, np.ones(ITEMS + 1)), VECTORISED),
-        ("nested", dro.Nested([box, dro.Box(2 * EPS)], [0.8, 1.0]), VECTORISED),
-        ("shrunk", dro.Shrunk(box, 0.5), VECTORISED),
-        ("total-budget", dro.TotalBudget(5.0, norm=1), VECTORISED),
-        ("wasserstein", dro.Wasserstein(0.5), VECTORISED),
+    for name, chosen in (
+        ("ball-2", dro.Ball(EPS)),
+        ("polytope", dro.Polytope(simplex, np.ones(ITEMS + 1))),
+        ("nested", dro.Nested([box, dro.Box(2 * EPS)], [0.8, 1.0])),
+        ("shrunk", dro.Shrunk(box, 0.5)),
+        ("total-budget", dro.TotalBudget(5.0, norm=1)),
+        ("wasserstein", dro.Wasserstein(0.5)),
     ):
-        yield from sized(name, kind, usual, solved(None, chosen))
-    yield from sized("box-and-kl", kind, VECTORISED, solved(KL, box))
-    yield from sized(
-        "column-budget", partial(Example, lasso), COPIED, solved(None, dro.ColumnBudget(1.0))
-    )
+        rival = transformed("perturbation", chosen, "highs")
+        yield from sized(name, kind, VECTORISED, solved(None, chosen), rival)
+    rival = replace(peers.pyomo_dual(KL), setup=_with_lowest_demand)
+    yield from sized("box-and-kl", kind, VECTORISED, solved(KL, box), rival)
+    budget = dro.ColumnBudget(1.0)
+    rival = transformed("perturbation", budget, "dro.ipopt")
+    yield from sized("column-budget", partial(Example, lasso), COPIED, solved(None, budget), rival)
+
+
+def _with_lowest_demand(instance: Newsvendor) -> Newsvendor:
+    lowered = copy.copy(instance)
+    lowered.data = instance.data - EPS
+    return lowered.with_scale()
 
 
 def _models() -> Iterator[Case]:
@@ -166,9 +208,9 @@ def _models() -> Iterator[Case]:
     ):
         rival = transformed("divergence", KL, "dro.ipopt", build)
         yield from sized(name, kind, usual, solved(KL, build=build), rival)
-    kind, rival = partial(Newsvendor, items=200), peers.conic(CHI_SQUARE)
-    judge = worst_case_under(CHI_SQUARE)
-    yield from sized("many-items", kind, COPIED, solved(CHI_SQUARE), rival, judge=judge)
+    kind, judge = partial(Newsvendor, items=200), worst_case_under(CHI_SQUARE)
+    rivals = peers.conic(CHI_SQUARE), peers.pyomo_dual(CHI_SQUARE)
+    yield from sized("many-items", kind, COPIED, solved(CHI_SQUARE), *rivals, judge=judge)
     tail = dro.CVaR(tail=0.5)
     for name, kind, build in (
         ("whole-orders", partial(Newsvendor, items=10), _whole_orders),
@@ -202,14 +244,21 @@ def _interfaces() -> Iterator[Case]:
         COPIED,
         transformed("perturbation", box, "highs"),
         rival,
+        peers.pyomo_vertices([[-EPS] * ITEMS]),
         judge=worst_among([-EPS]),
     )
     yield from sized("named-solver", kind, COPIED, solved(KL, solver="highs"), dual, judge=judge)
     yield from sized("interval", kind, VECTORISED, routes.interval())
-    rival = Side("Clarabel at each radius", _conic_frontier, peers.WITH_SCALE, baseline=True)
-    yield from sized("frontier", kind, VECTORISED, Side("dro.frontier", _frontier), rival)
-    rival = Side("HiGHS on each sample", _evaluation_by_highs)
-    yield from sized("evaluate", Network, VECTORISED, Side("dro.evaluate", _evaluation), rival)
+    rivals = (
+        _at_each_radius(peers.extensive_form(), peers.conic),
+        _at_each_radius(peers.pyomo_extensive_form(), peers.pyomo_dual),
+    )
+    yield from sized("frontier", kind, VECTORISED, Side("dro.frontier", _frontier), *rivals)
+    rivals = (
+        Side("HiGHS on each sample", _evaluation_by_highs, from_pyomo=False),
+        Side("Pyomo and HiGHS on each sample", _evaluation_in_pyomo),
+    )
+    yield from sized("evaluate", Network, VECTORISED, Side("dro.evaluate", _evaluation), *rivals)
     yield from sized("command-line", kind, VECTORISED, routes.command_line())
 
 
