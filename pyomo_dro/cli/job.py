@@ -17,6 +17,7 @@ from pyomo_dro.cli.loading import Source
 from pyomo_dro.cli.set_flags import NONE, sets_from, value_of
 from pyomo_dro.display import Result
 from pyomo_dro.errors import DataError, OptionError
+from pyomo_dro.options import number_within
 from pyomo_dro.readers.features import read_features
 from pyomo_dro.readers.tables.columns import column_named
 from pyomo_dro.readers.tables.read import PROBABILITY, read_samples
@@ -29,7 +30,6 @@ from pyomo_dro.scenarios.features import aligned, declare_features
 from pyomo_dro.scenarios.multistage.describe import describe_horizon, is_multistage
 from pyomo_dro.scenarios.problem import Model
 from pyomo_dro.scenarios.risk import declare_risk
-from pyomo_dro.sets.ball import number_within
 
 ROWS = 40  # a terminal has room for more than a notebook's summary
 READING = tuple(inspect.signature(read_samples).parameters)[1:]  # each has its flag

@@ -12,7 +12,6 @@ import math
 from collections.abc import Container, Iterable
 from dataclasses import dataclass
 from functools import reduce
-from typing import TypeAlias
 
 import numpy as np
 
@@ -25,7 +24,6 @@ from pyomo_dro.expressions.forms import (
     Key,
     Symbol,
     compute,
-    is_array,
     moves_of,
     sign_of,
     squeezed,
@@ -41,11 +39,12 @@ from pyomo_dro.expressions.quadratic import (
     is_written_as_squares,
     quadratic_matrix,
 )
+from pyomo_dro.ranges import Range, product_range
 from pyomo_dro.sets.perturbation_regions import Region
 
-Interval: TypeAlias = tuple[Coefficient, Coefficient]
 AFFINE = 0
 _MAXIMA = ("max", "logsumexp")  # convex, and rising in each argument
+_BOUNDED = {"sin": 1.0, "cos": 1.0, "asin": math.pi / 2, "acos": math.pi}  # in magnitude
 
 
 def agreed(signs: Iterable[Sign]) -> Sign:
@@ -58,55 +57,45 @@ def _times(left: Sign, right: Sign) -> Sign:
     return 0 if 0 in (left, right) else None if left is None or right is None else left * right
 
 
-def _product(left: Interval, right: Interval) -> Interval:
-    if not any(map(is_array, (*left, *right))):
-        ends = [a * b if a and b else 0.0 for a in left for b in right]
-        return min(ends), max(ends)
-    with np.errstate(invalid="ignore"):
-        ends = [
-            np.nan_to_num(a * b, nan=0, posinf=np.inf, neginf=-np.inf) for a in left for b in right
-        ]
-    return reduce(np.minimum, ends), reduce(np.maximum, ends)
-
-
 class Prover:
     """Reasons within the variables' bounds, and the box around a region of moves."""
 
     def __init__(self, region: Region | None = None) -> None:
         self.region = region
 
-    def interval(self, form: Form) -> Interval:
+    def interval(self, form: Form) -> Range:
         """Bounds on the form's value, wherever it is defined."""
         # Each factor's multiplier is bounded first: (price + move) * sold then keeps its sign.
-        multipliers: dict[Factor, Interval] = {}
+        multipliers: dict[Factor, Range] = {}
         for (factor, moves), value in form.terms.items():
-            ends = reduce(_product, map(self._move_interval, moves), (value, value))
+            ends = reduce(product_range, map(self._move_interval, moves), (value, value))
             low, high = multipliers.get(factor, (0.0, 0.0))
             multipliers[factor] = (low + ends[0], high + ends[1])
         low = high = 0.0
         for factor, ends in multipliers.items():
             if factor is not None:
-                ends = _product(ends, self._factor_interval(factor))
+                ends = product_range(ends, self._factor_interval(factor))
             low, high = low + ends[0], high + ends[1]
         return low, high
 
-    def _move_interval(self, move: int) -> Interval:
+    def _move_interval(self, move: int) -> Range:
         if self.region is None or move not in self.region.position:
             return -math.inf, math.inf
         k = self.region.position[move]
         return squeezed(self.region.lower[:, k]), squeezed(self.region.upper[:, k])
 
-    def _factor_interval(self, factor: Symbol | Atom) -> Interval:
+    def _factor_interval(self, factor: Symbol | Atom) -> Range:
         if isinstance(factor, Symbol):
             return factor.lower, factor.upper
         ends = [self.interval(arg) for arg in factor.args]
         if factor.kind == "product":
-            return _product(*ends)
+            return product_range(*ends)
         if factor.is_even:
             low, high = ends[0]
             ends = [(np.maximum(0, np.maximum(low, -high)), np.maximum(-low, high))]
         elif not (direction := self.direction(factor, 0)):
-            return -math.inf, math.inf
+            most = _BOUNDED.get(factor.kind, math.inf)
+            return -most, most
         elif direction == FALLING:
             ends = [ends[0][::-1]]
         if fractional := (factor.kind == "power" and factor.detail % 1):

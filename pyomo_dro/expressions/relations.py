@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import pairwise
 
 from pyomo.common.numeric_types import native_types
@@ -11,7 +11,7 @@ from pyomo.core.expr.relational_expr import EqualityExpression
 
 from pyomo_dro.errors import ModelError
 from pyomo_dro.expressions.linear import NamedRow
-from pyomo_dro.expressions.private import Expression
+from pyomo_dro.expressions.private import Expression, sealed
 from pyomo_dro.expressions.walker import Columns, evaluate, is_constant
 
 
@@ -48,6 +48,25 @@ def sides_of(row: NamedRow) -> tuple[Expression, ...]:
         low, high = sides
         return -math.inf if low is None else low, math.inf if high is None else high
     return sides
+
+
+def differences_of(row: NamedRow) -> list[tuple[Expression, bool]]:
+    """The row as `difference <= 0`, or `== 0` where the flag is set, once for each finite side."""
+    return [
+        (left - right, isinstance(row.expr, EqualityExpression))
+        for left, right in pairwise(map(sealed, row.expr.args))
+        if not any(side is None or _is_infinite(side) for side in (left, right))
+    ]
+
+
+def _is_infinite(side: Expression) -> bool:
+    return is_constant(side) and math.isinf(evaluate(side, {}))
+
+
+def excesses_of(row: NamedRow) -> Iterator[Expression]:
+    """The row as inequalities `excess <= 0`."""
+    for difference, is_equality in differences_of(row):
+        yield from (difference, -difference) if is_equality else (difference,)
 
 
 def body_and_limits(

@@ -12,12 +12,12 @@ from pyomo.core.base import Block, Constraint
 
 from pyomo_dro.errors import ModelError, OptionError, UnsupportedError
 from pyomo_dro.labels import index_parts
+from pyomo_dro.options import number_within
 from pyomo_dro.scenarios.builder.joining import Place, name_of, place_of
 from pyomo_dro.scenarios.contents import blocks_around
 from pyomo_dro.scenarios.declaration import Samples, Scenarios
 from pyomo_dro.scenarios.declare import Components, components, open_record
 from pyomo_dro.scenarios.problem import Chance, Model, Problem
-from pyomo_dro.sets.ball import number_within
 
 EVERY = ...  # as an index in a place: all the entries of that component
 

@@ -6,7 +6,6 @@ import copy
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from numbers import Real
 from statistics import NormalDist
 from typing import Any, NamedTuple, Protocol, Self
 
@@ -14,6 +13,7 @@ import numpy as np
 
 from pyomo_dro.arrays import Floats
 from pyomo_dro.errors import OptionError, UnsupportedError
+from pyomo_dro.options import number_within
 from pyomo_dro.sets import tilting
 from pyomo_dro.sets.tilting import SlopeTable, Tilted
 
@@ -56,6 +56,15 @@ class Algebra(Protocol):
         """Under the base probabilities."""
 
     def log(self, term: Any) -> Any: ...
+
+
+def worst_weights(losses: Floats, probabilities: Floats, risk: RiskMeasure | None) -> Extreme:
+    """Under the risk measure, or with none the mean. Infinite if any scenario is infeasible."""
+    if not np.isfinite(losses).all():
+        return Extreme(np.inf, probabilities)
+    if risk is None:
+        return Extreme(float(probabilities @ losses), probabilities)
+    return risk.worst(losses, probabilities)
 
 
 class Dual(NamedTuple):
@@ -376,15 +385,3 @@ def _tabulate(divergence: Divergence) -> SlopeTable:
     slopes[middle:] = np.fmax.accumulate(slopes[middle:])
     finite = np.isfinite(slopes)
     return SlopeTable(((t[1:] + t[:-1]) / 2)[finite], slopes[finite])
-
-
-def number_within(value: Any, name: str, low: float, high: float, *, below: bool = False) -> float:
-    """`value` as a float from `low` up to `high`, which `below` leaves out."""
-    if isinstance(value, Real) and not isinstance(value, bool):
-        number = float(value)
-        if low <= number <= high and not (below and number == high):
-            return number
-    limits = f"at least {low:g}"
-    if high < math.inf:
-        limits += f" and {'below' if below else 'at most'} {high:g}"
-    raise OptionError(f"{name} must be a number that is {limits}, not {value!r}.")

@@ -13,7 +13,8 @@ from numpy.typing import ArrayLike
 
 from pyomo_dro.arrays import Floats
 from pyomo_dro.errors import DataError
-from pyomo_dro.sets.ball import Divergence, number_within
+from pyomo_dro.options import number_within
+from pyomo_dro.sets.ball import Divergence
 from pyomo_dro.sets.divergences import checked_divergence
 
 Numbers: TypeAlias = ArrayLike | pd.Series | Mapping[Any, float]

@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 
 from pyomo_dro.arrays import Floats
 from pyomo_dro.errors import OptionError
-from pyomo_dro.sets.ball import number_within
+from pyomo_dro.options import number_within
 from pyomo_dro.sets.perturbation_regions import FacetRegion, NormRegion, Region
 from pyomo_dro.sets.perturbation_sites import Sites, checked_support, name_given, scaled_size
 

@@ -17,7 +17,7 @@ from numpy.typing import ArrayLike
 
 from pyomo_dro.arrays import Floats
 from pyomo_dro.errors import DataError, OptionError
-from pyomo_dro.sets.ball import number_within
+from pyomo_dro.options import number_within
 from pyomo_dro.sets.by_param import ByParam
 from pyomo_dro.sets.perturbation_base import (
     ColumnLimits,

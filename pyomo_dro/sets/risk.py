@@ -18,7 +18,8 @@ import numpy as np
 
 from pyomo_dro.arrays import Bools, Floats
 from pyomo_dro.errors import OptionError
-from pyomo_dro.sets.ball import Extreme, RiskMeasure, number_within
+from pyomo_dro.options import number_within
+from pyomo_dro.sets.ball import Extreme, RiskMeasure
 
 _THRESHOLD_TOL = 1e-12  # as a share of the distance between two neighbouring losses
 _MASS_TOL = 1e-12  # relative: the rounding in a sum of probabilities

@@ -12,7 +12,7 @@ from typing import Any, Protocol, TypeAlias
 from pyomo_dro.backends.highs import releasing_highs
 from pyomo_dro.control import Control
 from pyomo_dro.errors import OptionError
-from pyomo_dro.sets.ball import number_within
+from pyomo_dro.options import number_within
 from pyomo_dro.solvers.progress import gap_bar, showing_log
 
 

@@ -16,17 +16,24 @@ from pyomo_dro.engine.interfaces import Optimizer, Optimum
 from pyomo_dro.engine.oracles.shards import Shards
 from pyomo_dro.errors import UnsupportedError
 from pyomo_dro.scenarios.problem import Problem
+from pyomo_dro.sets.ball import RiskMeasure
+from pyomo_dro.sets.risk import Risk
 from pyomo_dro.solvers.compiler.program import Compiled, NotLinear, compile_problem
 from pyomo_dro.solvers.fallback import WithFallback
-from pyomo_dro.solvers.risk import ByWeights, ThresholdHidden, ThresholdShown
+from pyomo_dro.solvers.risk import ThresholdHidden, ThresholdShown
 
 
 class CompiledEngine(Engine):
-    """The engine, with its recourse sorted back into the problem's templates."""
+    """The engine, with the objective's own `risk`, and its recourse sorted back into templates."""
 
-    def __init__(self, compiled: Compiled, shards: Callable[..., Shards] = Shards) -> None:
+    def __init__(
+        self, compiled: Compiled, risk: Risk | None, shards: Callable[..., Shards]
+    ) -> None:
         super().__init__(compiled.program, shards)
-        self.templates_of = compiled.templates_of
+        self.templates_of, self.risk = compiled.templates_of, risk
+
+    def minimise(self, risk: RiskMeasure | None, *args: Any, **options: Any) -> Optimum:
+        return super().minimise(self.risk.under(risk) if self.risk else risk, *args, **options)
 
     def recourse(self, optimum: Optimum, control: Control) -> list[Floats]:
         count = 1 + max(int(templates.max()) for templates in self.templates_of)
@@ -57,9 +64,8 @@ def optimizer_for(problem: Problem, solver: Any = None, client: Any = None) -> O
         kind = "linear" if is_linear else "convex"
         logger.info("using the built-in engine: the model is %s", kind)
         found: Optimizer = engine
-        if (risk := implicit.risk) is not None:
-            found = ByWeights(engine, risk)
-            found = found if implicit is problem else ThresholdShown(found, implicit, risk)
+        if implicit.risk is not None and implicit is not problem:
+            found = ThresholdShown(engine, implicit, implicit.risk)
         return found if is_linear else WithFallback(found, partial(_external, problem, None))
     if client is not None:
         raise UnsupportedError(
@@ -86,9 +92,10 @@ def _engine_for(problem: Problem, client: Any) -> Engine | None:
     except NotLinear:
         return None
     if client is None:
-        engine = CompiledEngine(compiled)
+        engine = CompiledEngine(compiled, problem.risk, Shards)
     else:
         from pyomo_dro.engine.oracles.cluster import ClusterShards, checked_client
 
-        engine = CompiledEngine(compiled, partial(ClusterShards, checked_client(client)))
+        shards = partial(ClusterShards, checked_client(client))
+        engine = CompiledEngine(compiled, problem.risk, shards)
     return engine if engine.can_solve else None

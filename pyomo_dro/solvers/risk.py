@@ -3,7 +3,7 @@
 In the implicit form the losses are the model's own, and the CVaR is part of the risk measure. That
 leaves the recourse as it is, so the engine keeps its closed forms and bunching. In the explicit
 form of `with_threshold` the objective is a plain mean, which intervals and Pyomo solvers need.
-Each class here offers one form on top of an optimizer of the other, or of none.
+Each class here offers one form on top of an optimizer of the other.
 """
 
 from __future__ import annotations
@@ -18,39 +18,11 @@ from pyomo_dro.arrays import Bools, Floats
 from pyomo_dro.control import Control
 from pyomo_dro.engine.interfaces import Optimizer, Optimum, ScenarioValues
 from pyomo_dro.expressions.walker import evaluate, leaves_in
-from pyomo_dro.scenarios.first_stage_bounds import columns_of_decisions
+from pyomo_dro.scenarios.first_stage_bounds import decision_by_id
 from pyomo_dro.scenarios.problem import Problem, columns_of
 from pyomo_dro.scenarios.risk import with_threshold
 from pyomo_dro.sets.ball import RiskMeasure
 from pyomo_dro.sets.risk import Risk
-
-
-@dataclass
-class ByWeights:
-    """The implicit form, on an optimizer that takes any risk measure."""
-
-    plain: Optimizer
-    risk: Risk
-
-    def minimise(
-        self,
-        risk: RiskMeasure | None,
-        probabilities: Floats,
-        control: Control,
-        *,
-        start: Floats | None = None,
-        among: Bools | None = None,
-    ) -> Optimum:
-        measure = self.risk.under(risk)
-        return self.plain.minimise(measure, probabilities, control, start=start, among=among)
-
-    def evaluate(
-        self, x: Floats, control: Control, multipliers: Floats | None = None
-    ) -> ScenarioValues:
-        return self.plain.evaluate(x, control, multipliers)
-
-    def recourse(self, optimum: Optimum, control: Control) -> list[Floats]:
-        return self.plain.recourse(optimum, control)
 
 
 @dataclass
@@ -107,7 +79,7 @@ class ThresholdHidden:
 
     def _losses(self, x: Floats, recourse: list[Floats]) -> Floats:
         problem, losses = self.problem, np.empty(self.problem.size)
-        decision = _by_id(problem, x)
+        decision = decision_by_id(problem, x)
         for template, values in zip(problem.templates, recourse, strict=True):
             own = dict(zip(map(id, template.variables), values.T, strict=True))
             known = decision | columns_of(template) | own
@@ -153,7 +125,7 @@ class ThresholdShown:
         )
 
     def _cost(self, x: Floats) -> float:
-        return float(evaluate(self.problem.cost, _by_id(self.problem, x)))
+        return float(evaluate(self.problem.cost, decision_by_id(self.problem, x)))
 
     def _threshold(self, x: Floats) -> float:
         """On the whole loss."""
@@ -172,7 +144,3 @@ class ThresholdShown:
         found = self.implicit.recourse(replace(optimum, x=x, losses=losses), control)
         pairs = zip(self.problem.templates, found, strict=True)
         return [np.column_stack([values, excess[t.members]]) for t, values in pairs]
-
-
-def _by_id(problem: Problem, x: Floats) -> dict[int, float | Floats]:
-    return {key: float(x[column]) for key, column in columns_of_decisions(problem).items()}

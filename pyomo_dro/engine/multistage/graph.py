@@ -13,10 +13,10 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from pyomo_dro.arrays import Floats, Ints, sums_by_group
+from pyomo_dro.arrays import Floats
 from pyomo_dro.engine.methods.search import Task
 from pyomo_dro.engine.program import Batch
-from pyomo_dro.sets.ball import Extreme, RiskMeasure
+from pyomo_dro.sets.ball import RiskMeasure
 
 
 @dataclass
@@ -76,28 +76,3 @@ def is_two_stage(graph: Graph) -> bool:
 
 def has_integers(graph: Graph) -> bool:
     return any(node.batch.integer.any() for node in graph)
-
-
-@dataclass(frozen=True)
-class WorstVertex:
-    """The `risk` of samples that each move to the worst vertex of a region around them.
-
-    Outcome k is a vertex of region `region_of[k]`, which sample `sample_of[region]` uses with
-    probability `chances[region]`. A convex loss is worst at a vertex.
-    """
-
-    samples: Task
-    region_of: Ints
-    sample_of: Ints
-    chances: Floats
-
-    def worst(self, losses: Floats, probabilities: Floats) -> Extreme:
-        order = np.lexsort((losses, self.region_of))
-        vertices = order[np.cumsum(np.bincount(self.region_of)) - 1]
-        found = self.samples.weigh(sums_by_group(self.sample_of, self.chances * losses[vertices]))
-        weights = np.zeros(len(losses))
-        weights[vertices] = self.chances * found.weights[self.sample_of]
-        return Extreme(found.value, weights)
-
-    def shares(self, weights: Floats, probabilities: Floats) -> Floats:
-        return np.full(len(weights), np.inf)

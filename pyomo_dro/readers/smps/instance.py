@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import os
 from dataclasses import dataclass
-from numbers import Integral
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,6 +12,7 @@ import numpy as np
 
 from pyomo_dro.arrays import Floats
 from pyomo_dro.errors import DataError, LimitError, OptionError
+from pyomo_dro.options import whole_number
 from pyomo_dro.readers.smps.core import Core, read_core
 from pyomo_dro.readers.smps.entries import Entry
 from pyomo_dro.readers.smps.stages import Stages, read_stages
@@ -53,10 +53,7 @@ class Instance:
 
     def generator(self, count: int, seed: int | np.random.Generator | None) -> np.random.Generator:
         """For drawing `count` samples."""
-        if isinstance(count, bool) or not isinstance(count, Integral) or count < 1:
-            raise OptionError(
-                f"samples must be a whole number from 1, or None for every scenario, not {count!r}."
-            )
+        whole_number(count, "samples", 1)
         try:
             return np.random.default_rng(seed)
         except (TypeError, ValueError):

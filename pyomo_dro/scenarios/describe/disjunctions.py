@@ -20,7 +20,9 @@ from pyomo.core.expr.numeric_expr import NPV_MaxExpression
 from pyomo.repn import generate_standard_repn
 
 from pyomo_dro.errors import ModelError
+from pyomo_dro.expressions.curvature import Prover
 from pyomo_dro.expressions.private import given_bounds, pyomo_note
+from pyomo_dro.expressions.reading import FormReader
 from pyomo_dro.expressions.walker import domain_of, evaluate, leaves_in
 from pyomo_dro.scenarios.contents import (
     REFORMULATION,
@@ -139,10 +141,10 @@ class _BigMWriter:
         terms += zip(form.quadratic_coefs, form.quadratic_vars, strict=True)
         parts = [self._highest_term(coef, variables) for coef, variables in terms]
         if form.nonlinear_expr is not None:
-            from pyomo.contrib.fbbt.fbbt import compute_bounds_on_expr
-
-            is_known = not holds_data(form.nonlinear_expr, self.data)
-            parts.append(compute_bounds_on_expr(form.nonlinear_expr)[1] if is_known else None)
+            highest = math.inf
+            if not holds_data(form.nonlinear_expr, self.data):
+                highest = float(Prover().interval(FormReader({}, {}).form(form.nonlinear_expr))[1])
+            parts.append(highest if highest < math.inf else None)
         if any(part is None for part in parts):
             raise ModelError(
                 f"No big M can be worked out for '{row.name}' that holds for all data. Bound its "

@@ -1,8 +1,7 @@
 """From sample paths to a policy graph: independent stages, or a Markov chain of regimes.
 
-A stage's regimes are clusters of its data, found by k-means from equal slices along the first
-principal component. A transition's probability is the share of the paths that make it, and within
-a regime the data is drawn from the paths that are in it.
+A stage's regimes are clusters of its data, found by k-means. A transition's probability is the
+share of the paths that make it, and within a regime the data is drawn from the paths in it.
 """
 
 from __future__ import annotations
@@ -13,11 +12,10 @@ import numpy as np
 import pandas as pd
 
 from pyomo_dro.arrays import Floats, Ints
+from pyomo_dro.clusters import k_means
 from pyomo_dro.errors import DataError
 from pyomo_dro.scenarios.multistage.horizon import Horizon
 from pyomo_dro.scenarios.stages import Situation
-
-_KMEANS_ROUNDS = 50
 
 
 def situations_of(horizon: Horizon) -> list[Situation]:
@@ -38,7 +36,7 @@ def situations_of(horizon: Horizon) -> list[Situation]:
         data = horizon.data_at(step, table)
         regime: Ints = before - before.min()  # it lasts while nothing new is seen
         if regimes > 1 and np.ptp(data, axis=0).any():
-            regime = _clusters(data / spreads(horizon, step), q, regimes)
+            regime = k_means(data / spreads(horizon, step), q, regimes)
         first, mass = len(situations), np.bincount(regime, q)
         groups = [np.flatnonzero(regime == r) for r in range(len(mass))]
         for r, members in enumerate(groups):
@@ -66,22 +64,6 @@ def spreads(horizon: Horizon, step: int) -> Floats:
     columns = [horizon.table.columns[c - len(horizon.copies)] for c in horizon.steps[step].data]
     totals = variances.groupby(np.array([c.component for c in columns])).transform("sum")
     return np.sqrt(np.where(totals > 0, totals, 1.0))
-
-
-def _clusters(data: Floats, q: Floats, count: int) -> Ints:
-    centred = data - q @ data
-    direction = np.linalg.svd(centred, full_matrices=False)[2][0]
-    order = np.argsort(centred @ direction * (np.sign(direction.sum()) or 1.0), kind="stable")
-    labels = np.empty(len(data), int)
-    labels[order] = np.arange(len(data)) * count // len(data)
-    for _ in range(_KMEANS_ROUNDS):
-        shares = (labels == np.arange(labels.max() + 1)[:, None]) * q
-        centres = shares @ centred / shares.sum(axis=1, keepdims=True)
-        nearest = ((centres**2).sum(axis=1) - 2 * centred @ centres.T).argmin(axis=1)
-        labels, earlier = np.unique(nearest, return_inverse=True)[1], labels
-        if np.array_equal(labels, earlier):
-            break
-    return labels
 
 
 def serial_correlation(horizon: Horizon) -> pd.Series:

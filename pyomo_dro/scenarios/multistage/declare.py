@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from numbers import Integral
 from typing import Any
 
 import pandas as pd
@@ -11,6 +10,7 @@ from pyomo.core.base import Param, Var
 from pyomo.core.base.set import SetData
 
 from pyomo_dro.errors import OptionError
+from pyomo_dro.options import whole_number
 from pyomo_dro.scenarios.data.lost_data import note_data
 from pyomo_dro.scenarios.data.probabilities import check_sample_size, read_probabilities, storable
 from pyomo_dro.scenarios.data.samples import read_table
@@ -57,10 +57,8 @@ def declare_stages(
     labels = list(stages)
     if not labels or len(set(labels)) < len(labels):
         raise OptionError("stages= must name at least one stage, and each only once.")
-    if regimes is not None and (
-        isinstance(regimes, bool) or not isinstance(regimes, Integral) or regimes < 1
-    ):
-        raise OptionError(f"regimes must be a whole number from 1, not {regimes!r}.")
+    if regimes is not None:
+        whole_number(regimes, "regimes", 1)
     check_sample_size(sample_size)
     samples, probabilities = samples_and_probabilities(samples, probabilities)
     declaration = TimeIndexed(stages, samples, components(model, ahead, Var, "ahead="))

@@ -28,7 +28,11 @@ from pyomo_dro.expressions.walker import Value, free_variables
 from pyomo_dro.scenarios.builder.additions import scenario_around
 from pyomo_dro.scenarios.builder.joining import at_place, is_joined, name_of, place_of
 from pyomo_dro.scenarios.declaration import record_of
-from pyomo_dro.scenarios.first_stage_bounds import columns_of_decisions, decision_bounds
+from pyomo_dro.scenarios.first_stage_bounds import (
+    columns_of_decisions,
+    decision_bounds,
+    decision_by_id,
+)
 from pyomo_dro.scenarios.problem import Column, Expectation, Problem, Row, Template, Variable
 from pyomo_dro.scenarios.risk import with_threshold
 from pyomo_dro.solvers.answers.scenario_lp import scenario_duals
@@ -292,7 +296,10 @@ class Prices:
     def _is_slack(self, row: Any, size: float) -> bool:
         if not any(row is own for own in self.problem.rows):
             return False
-        return max(excesses(row.expr, 0.0, _decision(self.solved.x, self.problem))) < -_STEP * size
+        return (
+            max(excesses(row.expr, 0.0, decision_by_id(self.problem, self.solved.x)))
+            < -_STEP * size
+        )
 
     def _least_loss(self, problem: Problem, control: Control) -> float:
         solved = self.solved
@@ -324,14 +331,10 @@ def _less(row: Row, side: int, shift: Any) -> Row:
     return Row(row.name, row.expr.create_node_with_local_data(tuple(sides)))
 
 
-def _decision(x: Floats, problem: Problem) -> dict[int, float]:
-    return {key: x[k] for key, k in columns_of_decisions(problem).items()}
-
-
 def _size(row: Any, x: Floats, problem: Problem) -> float:
     """The largest of a row's limits, or with none but zero, of its decisions."""
     limits = [abs(limit) for limit in (row.lb, row.ub) if limit]
-    known = _decision(x, problem) if not limits else {}
+    known = decision_by_id(problem, x) if not limits else {}
     return float(
         max(limits or [abs(known.get(id(v), 0)) for v in free_variables([row.expr])] or [1])
     )

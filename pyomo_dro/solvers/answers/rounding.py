@@ -17,7 +17,10 @@ from pyomo_dro.arrays import Floats
 from pyomo_dro.control import Control
 from pyomo_dro.errors import DROError
 from pyomo_dro.expressions.relations import excesses
-from pyomo_dro.scenarios.first_stage_bounds import columns_of_decisions, decision_bounds
+from pyomo_dro.scenarios.first_stage_bounds import (
+    decision_bounds,
+    decision_by_id,
+)
 from pyomo_dro.scenarios.problem import Problem, Row
 from pyomo_dro.solvers.choose import optimizer_for
 from pyomo_dro.solvers.solution import Solution, solution_of
@@ -48,7 +51,7 @@ def rounded_decision(solved: SolvedModel, solution: Solution) -> Floats:
     for candidate in map(np.array, dict.fromkeys(map(tuple, np.clip(tried, lower, upper)))):
         if np.allclose(candidate, x, rtol=1e-9, atol=0):
             break
-        point = {key: candidate[at] for key, at in columns_of_decisions(problem).items()}
+        point = decision_by_id(problem, candidate)
         if any(excess > 0 for row in problem.rows for excess in excesses(row.expr, _SLACK, point)):
             continue
         try:

@@ -22,7 +22,7 @@ from pyomo_dro.errors import DROError, OptionError
 from pyomo_dro.expressions.walker import Columns, Value, Walker, bounds_of, is_constant
 from pyomo_dro.scenarios.builder.recipe import Recipe
 from pyomo_dro.scenarios.declaration import record_of
-from pyomo_dro.scenarios.first_stage_bounds import columns_of_decisions
+from pyomo_dro.scenarios.first_stage_bounds import decision_by_id
 from pyomo_dro.scenarios.problem import Column, Problem, Row, columns_of
 from pyomo_dro.sets.ball import Divergence
 from pyomo_dro.sets.perturbations import Perturbation
@@ -187,7 +187,7 @@ class SolvedModel:
     def values(self) -> Columns:
         """By id, each variable and each uncertain Param: a number, or one for each sample."""
         problem = self.problem
-        known: dict[int, Value] = {k: self.x[at] for k, at in columns_of_decisions(problem).items()}
+        known = decision_by_id(problem, self.x)
         for template, recourse in zip(problem.templates, self._recourse(), strict=True):
             own = columns_of(template) | dict(
                 zip(map(id, template.variables), recourse.T, strict=True)

@@ -31,7 +31,7 @@ from pyomo_dro.errors import (
     UnsupportedError,
 )
 from pyomo_dro.expressions.walker import evaluate
-from pyomo_dro.scenarios.first_stage_bounds import columns_of_decisions
+from pyomo_dro.scenarios.first_stage_bounds import decision_by_id
 from pyomo_dro.scenarios.movable import with_movable_data
 from pyomo_dro.scenarios.problem import Chance, Problem
 from pyomo_dro.solvers.chance.policy import RecoursePolicy
@@ -161,7 +161,7 @@ class Guarantee:
 
         with suppress(InfeasibleError, UnboundedError):
             x = self.minimise(self._restated(self.problem, steadier)).x
-            return {key: x[k] for key, k in columns_of_decisions(self.problem).items()}
+            return decision_by_id(self.problem, x)
         return None
 
     def passing(self, control: Control) -> list[tuple[Floats, Bools]]:

@@ -7,8 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from pyomo_dro.arrays import Floats, sums_by_group
-from pyomo_dro.engine.methods.search import Task
-from pyomo_dro.engine.multistage.graph import Graph, GraphNode, WorstVertex
+from pyomo_dro.engine.multistage.graph import Graph, GraphNode
 from pyomo_dro.engine.program import Batch
 from pyomo_dro.errors import DataError, UnsupportedError
 from pyomo_dro.scenarios.multistage.horizon import Horizon
@@ -16,6 +15,7 @@ from pyomo_dro.scenarios.problem import Problem, Template
 from pyomo_dro.sets.ball import Divergence, RiskMeasure
 from pyomo_dro.sets.perturbation_base import Perturbation, RegionMixture
 from pyomo_dro.sets.perturbation_regions import Region
+from pyomo_dro.sets.vertices import WorstVertex
 from pyomo_dro.transforms.perturbation.reading import sites_of
 
 MOST_VERTICES = 256  # of one sample's moves in one stage
@@ -90,11 +90,8 @@ def compile_horizon(
             risk = horizon.risk.under(risk)
         counts = np.concatenate([regions[k] for k in successors])
         if isinstance(moves, RegionMixture) and len(counts):
-            sample_of = np.repeat(np.arange(len(q)), len(moves.shares))
-            chances = np.tile(moves.shares, len(q))
-            region_of = np.repeat(np.arange(len(counts)), counts)
-            risk = WorstVertex(Task(risk, q, np.ones(len(q), bool)), region_of, sample_of, chances)
-            q = (q[sample_of] * chances / counts)[region_of]
+            risk = WorstVertex(risk, counts, tuple(moves.shares))
+            q = np.repeat(np.outer(q, moves.shares).ravel() / counts, counts)
         node.successors, node.probabilities, node.risk = successors, q, risk
     return PolicyGraph(nodes, tables, balls.pop() if len(balls) == 1 else divergence, perturbation)
 

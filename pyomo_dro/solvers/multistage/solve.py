@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 from functools import cache, partial
-from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -34,6 +33,7 @@ from pyomo_dro.engine.multistage.training import (
 )
 from pyomo_dro.engine.oracles.cluster import checked_client
 from pyomo_dro.errors import InfeasibleError, LimitError, OptionError, UnboundedError
+from pyomo_dro.options import check_jobs, whole_number
 from pyomo_dro.scenarios.multistage.chains import serial_correlation
 from pyomo_dro.scenarios.multistage.describe import describe_horizon, refuse_solver
 from pyomo_dro.scenarios.multistage.horizon import Horizon
@@ -71,11 +71,10 @@ class Training:
     seed: int = 0
 
     def __post_init__(self) -> None:
-        given = {"iterations": 1 if self.iterations is None else self.iterations, "seed": self.seed}
-        for name, number in (given | {"n_jobs": 1 if self.n_jobs == -1 else self.n_jobs}).items():
-            least = int(name != "seed")
-            if isinstance(number, bool) or not isinstance(number, Integral) or number < least:
-                raise OptionError(f"{name} must be a whole number from {least}, not {number!r}.")
+        if self.iterations is not None:
+            whole_number(self.iterations, "iterations", 1)
+        whole_number(self.seed, "seed", 0)
+        check_jobs(self.n_jobs)
         if self.method not in (None, *METHODS):
             raise OptionError(f"method must be 'extensive form' or 'SDDP', not {self.method!r}.")
 

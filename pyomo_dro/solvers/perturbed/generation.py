@@ -24,10 +24,11 @@ from pyomo_dro.control import Control, logger
 from pyomo_dro.engine.interfaces import Optimizer, Optimum, relative_gap
 from pyomo_dro.engine.methods.search import Candidate, Search, Task, close_gap
 from pyomo_dro.errors import InfeasibleError, TimeLimitError, UnboundedError
-from pyomo_dro.sets.ball import Extreme
+from pyomo_dro.sets.ball import Extreme, worst_weights
+from pyomo_dro.sets.vertices import WorstVertex
 from pyomo_dro.solvers.perturbed.adversary import Adversary
 from pyomo_dro.solvers.perturbed.affine_rules import AffineRules
-from pyomo_dro.solvers.perturbed.points import OptimizerFor, WorstPoint, at_points, worst_weights
+from pyomo_dro.solvers.perturbed.points import OptimizerFor, at_points
 from pyomo_dro.solvers.perturbed.worst_case import WorstCase, worst_corner
 from pyomo_dro.transforms.perturbation.counterpart import Counterpart, OnDemand
 from pyomo_dro.transforms.perturbation.worst import has_corners
@@ -369,6 +370,7 @@ class VertexGeneration:
         control.check()
         rounds, ball = self.rounds if self.parts else [[]], self.counterpart.divergence
         optimizer, probabilities = self._optimizer(rounds)
-        risk = ball if len(rounds) == 1 else WorstPoint(len(rounds), ball)
+        counts = np.full(len(probabilities) // len(rounds), len(rounds))
+        risk = ball if len(rounds) == 1 else WorstVertex(ball, counts)
         inner = control.inner(max(control.tol / 4, self.looseness), _MASTER_SHARE)
         return optimizer.minimise(risk, probabilities, inner, start=start)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import TypeAlias
 
 import numpy as np
@@ -11,9 +11,7 @@ import pandas as pd
 
 from pyomo_dro.arrays import Floats
 from pyomo_dro.engine.interfaces import Optimizer
-from pyomo_dro.engine.methods.search import Task
 from pyomo_dro.scenarios.problem import Problem, Template
-from pyomo_dro.sets.ball import Extreme, RiskMeasure
 
 OptimizerFor: TypeAlias = Callable[[Problem], Optimizer]
 
@@ -54,31 +52,3 @@ def without_first_stage(problem: Problem, templates: list[Template]) -> Problem:
         probabilities=np.full(size, 1 / size),
         sample_size=size,
     )
-
-
-@dataclass(frozen=True)
-class WorstPoint:
-    """The risk measure that gives each sample's weight to the worst of its `count` points."""
-
-    count: int
-    risk: RiskMeasure | None  # over the samples; None for their mean
-
-    def worst(self, losses: Floats, probabilities: Floats) -> Extreme:
-        firsts = np.arange(0, len(losses), self.count)
-        places = firsts + losses.reshape(-1, self.count).argmax(axis=1)
-        totals = probabilities.reshape(-1, self.count).sum(axis=1)
-        found = worst_weights(losses[places], totals, self.risk)
-        weights = np.zeros(len(losses))
-        weights[places] = found.weights
-        return Extreme(found.value, weights)
-
-    def shares(self, weights: Floats, probabilities: Floats) -> Floats:
-        """A sample's points share its weight, so the set has no limit that parts by scenario."""
-        return np.full(len(weights), np.inf)
-
-
-def worst_weights(losses: Floats, probabilities: Floats, risk: RiskMeasure | None) -> Extreme:
-    """Infinite if any scenario is infeasible."""
-    if not np.isfinite(losses).all():
-        return Extreme(np.inf, probabilities)
-    return Task(risk, probabilities, np.ones(len(losses), bool)).weigh(losses)

@@ -14,7 +14,7 @@ from pyomo_dro.engine.interfaces import Optimizer, Optimum, relative_gap
 from pyomo_dro.engine.methods.search import Search
 from pyomo_dro.errors import DROError, InfeasibleError, LimitError, UnboundedError, UnsupportedError
 from pyomo_dro.scenarios.problem import Problem, Row
-from pyomo_dro.sets.ball import Divergence
+from pyomo_dro.sets.ball import Divergence, worst_weights
 from pyomo_dro.sets.perturbation_base import Perturbation, RegionMixture, Transport
 from pyomo_dro.sets.perturbations import Shrunk
 from pyomo_dro.sets.risk import measure_of
@@ -25,7 +25,7 @@ from pyomo_dro.solvers.perturbed.generation import (
     candidate_of,
     search_for,
 )
-from pyomo_dro.solvers.perturbed.points import OptimizerFor, worst_weights
+from pyomo_dro.solvers.perturbed.points import OptimizerFor
 from pyomo_dro.solvers.perturbed.worst_samples import SolvedCounterpart
 from pyomo_dro.solvers.solution import Solution, solution_of
 from pyomo_dro.transforms.perturbation.messages import WHY_INFINITE

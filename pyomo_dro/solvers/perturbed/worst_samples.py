@@ -12,10 +12,11 @@ from pyomo_dro.control import Control, logger
 from pyomo_dro.engine.interfaces import Optimum, gap_scale
 from pyomo_dro.readers.tables.read import PROBABILITY
 from pyomo_dro.scenarios.problem import Problem
+from pyomo_dro.sets.ball import worst_weights
 from pyomo_dro.sets.perturbation_base import ColumnLimits, RegionMixture, Transport
 from pyomo_dro.solvers.perturbed.adversary import Adversary
 from pyomo_dro.solvers.perturbed.costs import CostMoves, worst_together
-from pyomo_dro.solvers.perturbed.points import OptimizerFor, worst_weights
+from pyomo_dro.solvers.perturbed.points import OptimizerFor
 from pyomo_dro.solvers.perturbed.transport_plan import (
     Distribution,
     Points,

@@ -11,25 +11,25 @@ The side is taken at its highest over ranges of the variables, which come from t
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import Any
-
 import numpy as np
 
 from pyomo_dro.arrays import Bools, Floats, Ints
 from pyomo_dro.errors import ModelError
+from pyomo_dro.expressions.curvature import Prover
+from pyomo_dro.expressions.forms import Symbol
 from pyomo_dro.expressions.private import given_bounds
-from pyomo_dro.expressions.walker import bounds_of, domain_of, leaves_in
+from pyomo_dro.expressions.reading import FormReader
+from pyomo_dro.expressions.relations import excesses_of
+from pyomo_dro.expressions.walker import Value, bounds_of, domain_of, free_variables, leaves_in
 from pyomo_dro.expressions.writing import Substitution
+from pyomo_dro.ranges import product_range, rest_of_row, row_sums
 from pyomo_dro.scenarios.first_stage_bounds import columns_of_decisions, decision_bounds
 from pyomo_dro.scenarios.problem import Expression, Problem, Template, columns_of, data_of
 from pyomo_dro.sets.perturbation_regions import Region
 from pyomo_dro.transforms.chance.sides import (
     ChanceRows,
     SideArrays,
-    excesses_of,
     quantile,
-    row_sums,
 )
 
 _MOST_PASSES = 200  # a chain of periods needs one for each, and any pass gives valid bounds
@@ -79,31 +79,39 @@ class BigM:
                 arrays.col[terms][term]
             ]
             is_upper = sign * ranges.coefs[end][member, terms][term] > 0
-            raise _missing(name, f"Give '{variable.name}' {'an upper' if is_upper else 'a lower'}")
+            side_name = "an upper" if is_upper else "a lower"
+            raise _missing(name, f"Give '{variable.name}' {side_name} bound")
         highest = extremes.sum(axis=1) + sign * ranges.constants[end][:, row]
-        for coef, expr in arrays.nonlinear.get(row, ()):
-            highest += list(_nonlinear_highest(ranges.template, sign * coef, expr, name))
+        if row in arrays.nonlinear:
+            highest += self._nonlinear_highest(t, arrays.nonlinear[row], name, sign)
         return highest
 
-
-def _nonlinear_highest(template: Template, coef: Any, expr: Any, name: str) -> Iterator[float]:
-    from pyomo.contrib.fbbt.fbbt import compute_bounds_on_expr
-
-    variables = [leaf for leaf in leaves_in([expr]) if leaf.is_variable_type()]
-    limits = {id(x) for x in leaves_in(b for v in variables for b in given_bounds(v))}
-    has_data = not limits.isdisjoint(id(column.param) for column in template.columns)
-    for member, factor in enumerate(np.broadcast_to(coef, len(template.members)).tolist()):
-        found = compute_bounds_on_expr(factor * at_member(template, member).walk(expr))[1]
-        if found is None or has_data:
-            free = next((v for v in variables if None in v.bounds), variables[0])
-            raise _missing(name, f"Give '{free.name}' a fixed lower and upper")
-        yield found
+    def _nonlinear_highest(
+        self, t: int, terms: list[tuple[Value, Expression]], name: str, sign: int
+    ) -> Value:
+        template, (lower, upper) = self.ranges[t].template, self.boxes[t]
+        first = len(self.problem.decisions)
+        column_of = self.ranges[t].arrays.column_of | {
+            id(variable): first + k for k, variable in enumerate(template.variables)
+        }
+        variables = free_variables(expr for _, expr in terms)
+        symbols = {
+            id(v): Symbol("", lower[:, column_of[id(v)]], upper[:, column_of[id(v)]])
+            for v in variables
+        }
+        form = FormReader(columns_of(template), symbols).weighted_sum(terms)
+        if np.all((highest := Prover().interval(form.scaled(sign))[1]) < np.inf):
+            return highest
+        for variable, symbol in zip(variables, symbols.values(), strict=True):
+            if not np.isfinite([symbol.lower, symbol.upper]).all():
+                raise _missing(name, f"Give '{variable.name}' a lower and an upper bound")
+        raise _missing(name, "Put its nonlinear terms in a variable with bounds")
 
 
 def _missing(name: str, fix: str) -> ModelError:
     return ModelError(
         f"Nothing in the model limits how far the chance constraint '{name}' can fail, so it has "
-        f"no big M. {fix} bound, or pass method='cvar' to dro.declare_chance."
+        f"no big M. {fix}, or pass method='cvar' to dro.declare_chance."
     )
 
 
@@ -151,11 +159,12 @@ class _Ranges:
 
     def _widen(self, region: Region, name: str) -> None:
         moving = ((region.lower != 0) | (region.upper != 0)).any(axis=0)
-        ends = [side.T[:, :, None] for side in (region.lower, region.upper)]
+        low, high = (side.T[:, :, None] for side in (region.lower, region.upper))
         pairs = zip(self.arrays.slopes(moving, name), (self.coefs, self.constants), strict=True)
         for slopes, numbers in pairs:
-            changes = [_product(slopes, end) for end in ends]
-            numbers[:] = [numbers[0] + f(*changes).sum(axis=0) for f in (np.minimum, np.maximum)]
+            changes = product_range((slopes, slopes), (low, high))
+            if slopes.any():
+                numbers[:] = [numbers[0] + change.sum(axis=0) for change in changes]
 
     def _find_costly(self, is_free: Bools) -> None:
         """The recourse that may fall at no loss: alone (`falls`), or together with a `mate`."""
@@ -181,10 +190,8 @@ class _Ranges:
                 self.mate[hard], self.mate[other[0]] = other[0], hard
 
     def term_ranges(self, lower: Floats, upper: Floats) -> tuple[Floats, Floats]:
-        ends = lower[:, self.arrays.col], upper[:, self.arrays.col]
-        coefs = self.coefs[:1] if self.is_known.all() else self.coefs
-        products = np.array([_product(coef, end) for coef in coefs for end in ends])
-        return products.min(axis=0), products.max(axis=0)
+        low, high = self.coefs
+        return product_range((low, high), (lower[:, self.arrays.col], upper[:, self.arrays.col]))
 
     def within(
         self, low: Floats, high: Floats, enforced: int | None = None
@@ -231,23 +238,12 @@ class _Ranges:
 
     def _rest(self, terms: Floats, end: int, floor: Floats | None = None) -> Floats:
         """For each term, one end of the rest of its row. With `floor`, its mate rests on that."""
-        arrays, infinity = self.arrays, (-np.inf, np.inf)[end]
-        parts = np.array([np.where(np.isfinite(terms), terms, 0.0), ~np.isfinite(terms)])
-        rest = np.array([row_sums(x, arrays.row, len(arrays.exprs))[:, arrays.row] for x in parts])
-        rest -= parts
-        if floor is not None:
-            own = np.flatnonzero(
-                (self.mate >= 0)
-                & np.isfinite(floor[:, arrays.col[self.mate]]).all(axis=0)
-                & np.isfinite(floor[:, arrays.col]).all(axis=0)
-            )
-            mates = self.mate[own]
-            rest[:, :, own] -= parts[:, :, mates]
-            rest[0][:, own] += self.coefs[0][:, mates] * floor[:, arrays.col[mates]]
-        return np.where(rest[1] > 0, infinity, rest[0] + self.constants[end][:, arrays.row])
-
-
-def _product(left: Floats, right: Floats) -> Floats:
-    """With 0 times infinity as 0."""
-    with np.errstate(invalid="ignore"):
-        return np.where((left == 0) | (right == 0), 0.0, left * right)
+        arrays = self.arrays
+        whole = terms, arrays.row, self.constants[end], (-np.inf, np.inf)[end]
+        if floor is None:
+            return rest_of_row(*whole)
+        has_floor = np.isfinite(floor.min(axis=0))[arrays.col]
+        mate = np.where(has_floor & has_floor[self.mate], self.mate, -1)
+        rest, mates = rest_of_row(*whole, mate), mate[mate >= 0]
+        rest[:, mate >= 0] += self.coefs[0][:, mates] * floor[:, arrays.col[mates]]
+        return rest

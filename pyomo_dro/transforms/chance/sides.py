@@ -15,9 +15,10 @@ from pyomo_dro.arrays import Bools, Floats, Ints
 from pyomo_dro.errors import DataError, UnsupportedError
 from pyomo_dro.expressions.forms import table_of
 from pyomo_dro.expressions.linear import read_rows
+from pyomo_dro.expressions.relations import excesses_of
 from pyomo_dro.expressions.walker import evaluate, leaves_in
-from pyomo_dro.scenarios.builder.skeleton import sides_of
-from pyomo_dro.scenarios.first_stage_bounds import columns_of_decisions
+from pyomo_dro.ranges import row_sums
+from pyomo_dro.scenarios.first_stage_bounds import columns_of_decisions, decision_by_id
 from pyomo_dro.scenarios.problem import Expression, Problem, Row, Template, columns_of
 
 SideKey: TypeAlias = tuple[str, int]  # the entry's name, and which of its inequalities
@@ -26,24 +27,12 @@ ROUNDING = 1e-9  # in a sum of probabilities, or in a row whose terms are all ze
 TOLERANCE = 1e-6  # a row holds if it is off by no more than this, relative to its terms
 
 
-def excesses_of(row: Row) -> Iterator[Expression]:
-    for excess, is_equality in sides_of(row):
-        yield from (excess, -excess) if is_equality else (excess,)
-
-
 def quantile(values: Floats, weights: Floats, alpha: float) -> Floats:
     """Down each column, the least value that is exceeded with a probability of at most alpha."""
     order = np.argsort(-values, axis=0, kind="stable")
     count = (np.cumsum(weights[order], axis=0) <= alpha + ROUNDING).sum(axis=0, keepdims=True)
     chosen = np.take_along_axis(order, np.minimum(count, len(values) - 1), axis=0)
     return np.take_along_axis(values, chosen, axis=0)[0]
-
-
-def row_sums(terms: Floats, row: Ints, count: int) -> Floats:
-    """Members x terms, added up into members x rows."""
-    sums = np.zeros((count, len(terms)))
-    np.add.at(sums, row, terms.T)
-    return sums.T
 
 
 class SideArrays:
@@ -181,7 +170,7 @@ class ChanceSides:
             excess = row_sums(terms, arrays.row, count) + arrays.constants
             size = np.zeros(excess.shape) + row_sums(np.abs(terms), arrays.row, count)
             for side in arrays.nonlinear:
-                point = {key: x[k] for key, k in arrays.column_of.items()}
+                point = decision_by_id(self.problem, x)
                 whole = evaluate(arrays.exprs[side], point | columns_of(arrays.template))
                 size[:, side] += np.abs(whole - excess[:, side])
                 excess[:, side] = whole
