@@ -28,6 +28,7 @@ _TERMINATIONS = {
     HighsModelStatus.kModelEmpty: Termination.OPTIMAL,
     HighsModelStatus.kInfeasible: Termination.INFEASIBLE,
     HighsModelStatus.kUnbounded: Termination.UNBOUNDED,
+    HighsModelStatus.kObjectiveBound: Termination.CUT_OFF,
     HighsModelStatus.kTimeLimit: Termination.STOPPED,
     HighsModelStatus.kInterrupt: Termination.STOPPED,
 }
@@ -232,12 +233,15 @@ class LinearProgram:
         for hook in hooks:
             hook.subscribe(poll)
         if threading.current_thread() is threading.main_thread():
+            # Each new thread would get its own pool, whose idle spinning doubles an LP's cost.
+            highs.setOptionValue("threads", 0 if len(self.integer) else 1)
             threading.Thread(target=run, daemon=True).start()
         else:
             run()
         while not done.is_set():
             with control.stoppable():
                 done.wait()
+        highs.setOptionValue("threads", 0)
         for hook in hooks:
             hook.unsubscribe(poll)
 
@@ -266,6 +270,9 @@ class LinearProgram:
 
     def duals(self) -> Floats:
         return np.array(self.highs.getSolution().row_dual)
+
+    def reduced_costs(self, columns: Ints) -> Floats:
+        return np.array(self.highs.getSolution().col_dual[: columns.max(initial=0) + 1])[columns]
 
     def conflict(self, control: Control) -> tuple[list[int], list[int]]:
         """The rows and bounded columns of an irreducible infeasible subsystem, or none."""

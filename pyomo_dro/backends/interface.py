@@ -18,6 +18,7 @@ class Termination(enum.Enum):
     OPTIMAL = enum.auto()
     INFEASIBLE = enum.auto()
     UNBOUNDED = enum.auto()
+    CUT_OFF = enum.auto()  # the optimum is above a value that the caller has set
     STOPPED = enum.auto()  # an integer search ran out of time; it may have a point and a bound
 
 

@@ -99,8 +99,8 @@ class ExtensiveForm:
         search.raise_bound(relaxed.bound)
         centre = np.zeros(len(master.bounds.lower))
         if search.best is not None and search.best.point is not None:
-            tree.incumbent = search.best.point[master.integer]
-        tree.run(search, centre, 0.0, by_lp=False, name=NAME)
+            tree.settled.incumbent = search.best.point[master.integer]
+        tree.run(search, centre, name=NAME)
         if search.bound == -math.inf and master.solve(search.control) is Termination.UNBOUNDED:
             raise Unbounded
 
@@ -115,7 +115,7 @@ class ExtensiveForm:
                 suppress(Infeasible),
             ):
                 tree = BranchAndCut(master, self._settle)
-                tree.run(local, np.zeros(len(master.bounds.lower)), 0.0, by_lp=False, name="start")
+                tree.run(local, np.zeros(len(master.bounds.lower)), name="start")
         if local.best is not None:
             search.offer(local.best)
 

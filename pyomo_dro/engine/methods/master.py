@@ -181,6 +181,28 @@ class Master:
         finally:
             self._set_bounds(columns, usual)
 
+    @contextmanager
+    def as_milp(self, relative_gap: float = 0, absolute_gap: float = 0) -> Iterator[None]:
+        self.backend.set_integer(self.integer, relative_gap, absolute_gap / self.unit)
+        try:
+            yield
+        finally:
+            self.backend.set_integer(np.empty(0, int))
+
+    @contextmanager
+    def cut_off_at(self, value: float) -> Iterator[None]:
+        """A solve may end as `CUT_OFF`, once it has proved that the optimum is above `value`."""
+        assert isinstance(self.backend, LinearProgram)
+        self.backend.set_options(objective_bound=value / self.unit)
+        try:
+            yield
+        finally:
+            self.backend.set_options(objective_bound=math.inf)
+
+    def reduced_costs(self, columns: Ints) -> Floats:
+        assert isinstance(self.backend, LinearProgram)
+        return self.backend.reduced_costs(columns) * self.unit
+
     def _set_bounds(self, columns: Ints, box: Bounds) -> None:
         self.bounds.lower[columns], self.bounds.upper[columns] = box
         self.backend.set_bounds(columns, box)

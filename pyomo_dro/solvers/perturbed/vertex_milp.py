@@ -223,7 +223,7 @@ def _whole_optimum(
     search.keep(known := candidate(np.empty(0), ceiling))
     master.has_objective = True
     tree = BranchAndCut(master, settle)
-    tree.run(search, np.zeros(len(master.bounds.lower)), 0.0, by_lp=False, name="")
+    tree.run(search, np.zeros(len(master.bounds.lower)))
     if not search.is_closed:
         control.check()
     if not search.is_closed or (feasible and not (len(master.point) or tree.settled)):

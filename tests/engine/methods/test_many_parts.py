@@ -10,7 +10,7 @@ import pytest
 import pyomo_dro as dro
 from models import facility_location
 from pyomo_dro.control import Control
-from pyomo_dro.engine.methods import branch_and_cut
+from pyomo_dro.engine.methods.branch_and_cut import lp_tree
 from pyomo_dro.engine.oracles.oracle import Oracle
 
 
@@ -36,7 +36,7 @@ def shop(seed, items, n, sense, domain):
 @pytest.mark.parametrize("patience", [0, 5, 1500], ids=["by HiGHS", "handed over", "in one tree"])
 @pytest.mark.parametrize("seed", range(3))
 def test_whole_orders_match_enumeration(monkeypatch, seed, patience, sense):
-    monkeypatch.setattr(branch_and_cut, "_PATIENCE", patience)
+    monkeypatch.setattr(lp_tree, "_PATIENCE", patience)
     m, cost, price, budget, demand = shop(seed, 6, 300, sense, pyo.Integers)
     ball = dro.KL(radius=0.05)
     found = dro.solve(m, ball)

@@ -66,12 +66,12 @@ class IntegerBenders:
             if (relaxed := prepare[kind](search, start)) is not None:
                 break
         assert relaxed is not None
-        tree.depth, tree.settled = self._depth, {}
+        tree.settled.start_again(self._depth)
         centre = np.zeros(self.program.dimension) if relaxed.best is None else relaxed.best.x
         program, leeway = self.program, _FIRST_GAP * relaxed.scale
         is_enumerable = program.is_binary.all() and program.dimension <= MOST_ENUMERATED
         patience = _PATIENCE if program.has_integer_recourse and not is_enumerable else math.inf
-        tree.run(search, centre, leeway, by_lp=True, name=Method.BRANCH_AND_CUT, patience=patience)
+        tree.run(search, centre, leeway, name=Method.BRANCH_AND_CUT, patience=patience)
 
     @property
     def _depth(self) -> int:
