@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -13,13 +12,14 @@ import numpy as np
 from highspy import HighsModelStatus, HighsStatus
 
 from pyomo_dro.arrays import Bools, Floats, Ints
+from pyomo_dro.backends.highs_runs import AbandonedRun, run_aside, run_in_place
 from pyomo_dro.backends.interface import MASTER_TOLERANCE, Termination
 from pyomo_dro.control import Control, logger
 from pyomo_dro.errors import SolverError
 from pyomo_dro.matrices import Bounds, Rows
 
 INTEGER_TOLERANCE = 1e-7  # with any less, HiGHS's presolve cuts off feasible points
-_LONG_RUN = 20_000  # nonzeros from which a run is worth a thread that Ctrl-C can stop
+_LONG_LP, _LONG_MILP = 20_000, 1000  # nonzeros from which one run can keep a stop waiting
 _PRESOLVE_ROWS = 1000  # a first solve with more rows repays presolve; a re-solve has its basis
 _INTERIOR_POINT_ROWS = 20_000  # a first solve with more rows is quicker by interior point
 
@@ -41,6 +41,8 @@ _RETRIES: dict[str, dict[str, Any]] = {
     "from no basis": {"presolve": "off"},
     "by interior point": {"presolve": "on", "solver": "ipm"},
 }
+# These take 11 of the 12 ms of a MILP with a few variables, so only long ones get them.
+_COSTLY_TO_START = ("mip_heuristic_run_feasibility_jump", "mip_find_analytic_centre")
 _ITERATIONS_PER_LINE = 100  # of a retry, for each row and column: a troubled simplex can cycle
 
 
@@ -73,6 +75,7 @@ class LinearProgram:
             )
         )
         self._first_options: dict[str, Any] = {}
+        self._abandoned: AbandonedRun | None = None  # the latest run, if it was too slow to stop
 
     def set_options(self, **options: Any) -> None:
         for name, value in options.items():
@@ -100,6 +103,8 @@ class LinearProgram:
             mip_abs_gap=max(absolute_gap, 0.1 * MASTER_TOLERANCE),
             mip_feasibility_tolerance=INTEGER_TOLERANCE,
         )
+        for name in _COSTLY_TO_START:  # unchecked, since an older HiGHS lacks one
+            self.highs.setOptionValue(name, self.highs.getNumNz() > _LONG_MILP)
 
     def suggest(self, columns: Ints, values: Floats) -> None:
         _check(self.highs.setSolution(len(columns), columns.astype(np.int32), values))
@@ -191,7 +196,7 @@ class LinearProgram:
         self.highs.clearSolver()
         self.set_options(**options)
         try:
-            return self._run(control)
+            return self._run(control, is_afresh=True)
         finally:
             self.set_options(**usual)
 
@@ -203,64 +208,48 @@ class LinearProgram:
         finally:
             self.set_cost(columns, cost)
 
-    def _run(self, control: Control) -> Termination | None:
+    def _run(self, control: Control, is_afresh: bool = False) -> Termination | None:
         control.check()
-        highs, is_integer = self.highs, len(self.integer) > 0
+        highs, is_integer, self._abandoned = self.highs, len(self.integer) > 0, None
         # An LP's limit counts from the object's first run, and a MIP's from this one.
         elapsed = 0.0 if is_integer else highs.getRunTime()
         highs.setOptionValue("time_limit", elapsed + control.seconds_left)
-        if is_integer or highs.getNumNz() > _LONG_RUN:
-            self._run_interruptibly(control)
+        is_long = highs.getNumNz() > (_LONG_MILP if is_integer else _LONG_LP)
+        if is_long and (is_integer or is_afresh):
+            self._abandoned = run_aside(highs, is_integer, control)
+        elif is_long or is_integer:
+            run_in_place(highs, is_integer, control)
         else:
             highs.run()
+        if self._abandoned:
+            self.highs = self._abandoned.successor
+            return Termination.STOPPED
         return _TERMINATIONS.get(highs.getModelStatus())
-
-    def _run_interruptibly(self, control: Control) -> None:
-        """Python handles Ctrl-C only in the main thread, and only while HiGHS is not on it."""
-        highs, done = self.highs, threading.Event()
-        hooks = [highs.cbSimplexInterrupt, highs.cbIpmInterrupt]
-        hooks = [highs.cbMipInterrupt] if len(self.integer) else hooks
-
-        def poll(event: Any) -> None:
-            event.interrupt(control.interrupted.is_set())
-
-        def run() -> None:
-            try:
-                highs.run()
-            finally:
-                done.set()
-
-        for hook in hooks:
-            hook.subscribe(poll)
-        if threading.current_thread() is threading.main_thread():
-            # Each new thread would get its own pool, whose idle spinning doubles an LP's cost.
-            highs.setOptionValue("threads", 0 if len(self.integer) else 1)
-            threading.Thread(target=run, daemon=True).start()
-        else:
-            run()
-        while not done.is_set():
-            with control.stoppable():
-                done.wait()
-        highs.setOptionValue("threads", 0)
-        for hook in hooks:
-            hook.unsubscribe(poll)
 
     @property
     def value(self) -> float:
-        return float(self.highs.getObjectiveValue())
+        return self._abandoned.value if self._abandoned else float(self.highs.getObjectiveValue())
 
     @property
     def bound(self) -> float:
+        if self._abandoned:
+            return self._abandoned.bound
         if len(self.integer):
             return float(self.highs.getInfoValue("mip_dual_bound")[1])
         return self.value
 
     @property
     def has_point(self) -> bool:
+        if self._abandoned:
+            return self._abandoned.point is not None
         feasible = 2
         return bool(self.highs.getInfoValue("primal_solution_status")[1] == feasible)
 
     def point(self) -> Floats:
+        """Meaningless unless it `has_point`."""
+        if self._abandoned:
+            found = self._abandoned.point
+            return np.zeros(len(self.cost)) if found is None else found
         return np.array(self.highs.getSolution().col_value)
 
     def basic_rows(self) -> Bools:

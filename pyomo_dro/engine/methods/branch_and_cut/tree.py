@@ -16,7 +16,7 @@ import numpy as np
 
 from pyomo_dro.arrays import Floats
 from pyomo_dro.backends.interface import Termination
-from pyomo_dro.engine.methods.branch_and_cut.branching import Subproblem, PseudoCosts
+from pyomo_dro.engine.methods.branch_and_cut.branching import PseudoCosts, Subproblem
 from pyomo_dro.engine.methods.branch_and_cut.points import IntegerPoint, SettledPoints
 from pyomo_dro.engine.methods.master import Master
 from pyomo_dro.engine.methods.search import Search
