@@ -179,3 +179,13 @@ def test_a_builder_is_judged_on_other_samples():
     m = dro.declare_chance(models.built(), "cover", 0.75)
     found = dro.evaluate(m, pd.DataFrame({"demand": [1.0, 4]}), decision={"order": 2})
     assert (found.mean, found.reliability) == (pytest.approx(5), {"cover": 1.0})
+
+
+@pytest.mark.parametrize("sense", [1, -1])
+def test_a_big_m_of_a_nonlinear_term_takes_bounds_from_the_data(sense):
+    """The row is order >= demand + spare**2 / demand, where spare is from demand / 2 to demand."""
+    m = orders(sense=sense, most=40)
+    m.spare = pyo.Var(bounds=(m.demand[0] / 2, m.demand[0]))
+    m.order[0].setlb(0)
+    m.served[0].set_value(m.order[0] >= m.demand[0] + m.spare**2 / m.demand[0])
+    assert dro.solve(m).value == pytest.approx(sense * 1.25 * 16, rel=1e-4)

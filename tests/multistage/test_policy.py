@@ -117,3 +117,17 @@ def test_a_branch_outside_the_tail_chooses_well_and_is_saved_so(seed, tmp_path):
         demand[:, 1], price[:, 1] = demand[k, 1] + OPENING - stock, price[k, 1]
         best = spent + Stock(demand[:, 1:], price[:, 1:]).value(worst)
         assert worst(np.array([worst(row) for row in branch])) == pytest.approx(best, rel=1e-5)
+
+
+def test_decide_refuses_data_outside_the_domain():
+    policy = dro.solve(hydrothermal.build(hydrothermal.synthetic(3), months=3)).policy
+    with pytest.raises(dro.DataError, match=r"inflow\[2,1\] is -4, outside .* NonNegativeReals"):
+        policy.decide(2, {"stored": {0: 50, 1: 9}}, [30, -4])
+
+
+def test_a_tie_is_settled_the_same_way_whatever_was_asked_before():
+    """After a few passes, the cuts rate water in either reservoir alike in many states."""
+    model = hydrothermal.build(months=8)
+    policy = dro.solve(model, training=dro.Training(iterations=3)).policy
+    paths = hydrothermal.paths(hydrothermal.synthetic(20, seed=1), 8)
+    assert policy.simulate(paths).equals(policy.simulate(paths[::-1])[::-1])

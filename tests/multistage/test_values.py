@@ -161,3 +161,27 @@ def test_a_cost_with_a_fixed_and_an_uncertain_part(sense):
     m.cost.set_value(m.cost.expr + sense * fee * sum(m.order[:]))
     solution = dro.solve(m, training=dro.Training(method="SDDP"))
     assert sense * solution.value == pytest.approx(Stock(case.demand, case.price + fee).value())
+
+
+@pytest.mark.parametrize("sense", [1, -1])
+def test_functions_of_the_data_are_worked_out_in_each_outcome(sense):
+    data = np.array([[1.0, 2.0], [4.0, 0.5], [9.0, 3.0]])
+    m = pyo.ConcreteModel()
+    m.T = pyo.RangeSet(2)
+    m.d = pyo.Param(m.T, mutable=True, initialize=1)
+    m.half = pyo.Param(mutable=True, initialize=0.5)
+    m.x, m.two = pyo.Var(m.T, bounds=lambda m, t: (None, 100 * m.d[t])), pyo.Var()
+    m.two.fix(2)
+    m.need = pyo.Constraint(
+        m.T, rule=lambda m, t: (pyo.sqrt(m.d[t]) + m.d[t] * m.two, m.x[t] / (1 + m.d[t]), None)
+    )
+    costs = (
+        pyo.exp(-m.half * m.d[t]) * (m.x[t] + m.d[t])
+        + pyo.Expr_if(m.d[t] >= 2, m.d[t] ** 2, m.half)
+        for t in m.T
+    )
+    m.cost = pyo.Objective(expr=sense * sum(costs), sense=sense)
+    dro.declare_stages(m, m.T, {"d": data})
+    x = (np.sqrt(data) + 2 * data) * (1 + data)
+    expected = np.exp(-data / 2) * (x + data) + np.where(data >= 2, data**2, 0.5)
+    assert dro.solve(m).value == pytest.approx(sense * expected.mean(axis=0).sum())

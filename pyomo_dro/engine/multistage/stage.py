@@ -170,6 +170,10 @@ class StageMaster:
             control.stop()
         return ending
 
+    def forget_basis(self) -> None:
+        """So that the next choice among equally good ones does not depend on the solves before."""
+        self.lp.highs.clearSolver()
+
     def _set_costs(self, values: Floats) -> None:
         _, col, source, weight = self.costs
         costs = sums_by_group(col, weight * values[source], len(self.lp.cost))

@@ -243,17 +243,26 @@ def _numbers(piece: _ParamSamples, labels: pd.Index) -> Any:
     return np.where(valid, texts, "nan").astype(float).reshape(values.shape)
 
 
+def domain_limits(param: Any) -> tuple[float, float]:
+    lower, upper = param.parent_component().domain.bounds()
+    return -np.inf if lower is None else float(lower), np.inf if upper is None else float(upper)
+
+
+def check_domain(param: Any, value: float, where: str) -> None:
+    lower, upper = domain_limits(param)
+    if not lower <= value <= upper:
+        raise DataError(
+            f"{where} is {value:g}, outside the Param's domain "
+            f"{param.parent_component().domain.name}. Correct the sample, or widen the domain."
+        )
+
+
 def _check_values(data: Floats, columns: list[Column], labels: pd.Index) -> None:
     least, most = data.min(axis=0).tolist(), data.max(axis=0).tolist()
     limits: dict[str, tuple[float, float]] = {}
     for k, column in enumerate(columns):
-        domain = column.param.parent_component().domain
         if column.component not in limits:
-            lower, upper = domain.bounds()
-            limits[column.component] = (
-                -np.inf if lower is None else lower,
-                np.inf if upper is None else upper,
-            )
+            limits[column.component] = domain_limits(column.param)
         lower, upper = limits[column.component]
         if lower <= least[k] and most[k] <= upper and most[k] - least[k] < np.inf:
             continue
@@ -261,9 +270,6 @@ def _check_values(data: Floats, columns: list[Column], labels: pd.Index) -> None
         row = int((~np.isfinite(values) | (values < lower) | (values > upper)).argmax())
         where = f"Sample {labels.tolist()[row]!r} of '{column.name}'"
         if np.isfinite(values[row]):
-            raise DataError(
-                f"{where} is {values[row]:g}, outside the Param's domain {domain.name}. Correct "
-                "the sample, or widen the domain."
-            )
+            check_domain(column.param, values[row], where)
         fault = "missing or not a number" if np.isnan(values[row]) else "infinite"
         raise DataError(f"{where} is {fault}. Fill it in, or drop that row.")

@@ -12,6 +12,7 @@ import pandas as pd
 
 from pyomo_dro.arrays import Floats
 from pyomo_dro.errors import DataError
+from pyomo_dro.scenarios.data.samples import check_domain
 from pyomo_dro.scenarios.multistage.horizon import Horizon
 
 
@@ -50,6 +51,8 @@ def numbers_of(
             found[c] = math.nan
         if not math.isfinite(found[c]):
             raise DataError(f"{what}= must give a finite number for {horizon.names[c]}.")
+        if c >= len(horizon.copies) and c not in horizon.sums:
+            check_domain(horizon.entry(c), found[c], f"In {what}=, {horizon.names[c]}")
     parts = (sums.get(c, {c: 1.0}).items() for c in columns)
     return np.array([sum(found[leaf] * w for leaf, w in terms) for terms in parts], float)
 

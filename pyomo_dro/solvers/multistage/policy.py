@@ -191,6 +191,7 @@ class Policy:
             return found.points[0]
         if self.graph.nodes[at.node].successors:
             self.cuts(control)
+        self._sddp.master(at.node).forget_basis()
         try:
             choice = self._sddp.choose(at, x, control)
         except Unbounded as error:

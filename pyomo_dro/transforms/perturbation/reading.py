@@ -29,6 +29,7 @@ from pyomo_dro.expressions.private import given_bounds
 from pyomo_dro.expressions.reading import FormReader
 from pyomo_dro.expressions.stacking import stack_alike
 from pyomo_dro.expressions.walker import domain_of
+from pyomo_dro.scenarios.data.samples import domain_limits
 from pyomo_dro.scenarios.problem import Problem, Template, Variable
 from pyomo_dro.sets.perturbation_sites import Sites
 
@@ -78,10 +79,8 @@ def sites_of(problem: Problem) -> Sites:
 def _domain(param: Any) -> tuple[float, float, bool]:
     """The least and greatest value, and whether the domain lists categories."""
     domain = param.parent_component().domain
-    lower, upper = domain.bounds()
-    lower, upper = -math.inf if lower is None else lower, math.inf if upper is None else upper
     listed = domain.isfinite() and (len(domain) <= 2 or domain.get_interval()[2] != 1)
-    return float(lower), float(upper), listed
+    return *domain_limits(param), listed
 
 
 def range_of(variable: Variable) -> tuple[float, float]:
