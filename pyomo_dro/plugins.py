@@ -37,6 +37,11 @@ def _one_option(name: str, description: str) -> Any:
 
 def _refuse_unknown(owner: str, given: Any, known: Any) -> None:
     for name in given:
+        if name == "given" and name not in known:
+            raise OptionError(
+                f"'{owner}' cannot weight the samples by their features. Call dro.solve with "
+                "given=, or declare the samples with that solution's probabilities."
+            )
         if name not in known:
             raise OptionError(f"'{owner}' has no option '{name}'. It takes: {', '.join(known)}.")
 

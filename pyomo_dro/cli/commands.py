@@ -242,7 +242,7 @@ def _trained(job: Job, sets: dict[str, Any]) -> dro.Solution:
     path = job.given("policy").get("policy")
     if path is not None:
         checked_target(path, (".json",))  # before the work, not after it
-    training = dro.Training(**job.given("iterations", "n_jobs", "seed"))
+    training = job.training()
     solution = job.call(dro.solve, **sets, training=training)
     assert isinstance(solution, dro.MultistageSolution)
     # SDDP usually ends with an open gap, and that is no failure.

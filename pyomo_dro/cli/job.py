@@ -5,7 +5,8 @@ from __future__ import annotations
 import inspect
 import sys
 from argparse import Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
@@ -30,6 +31,7 @@ from pyomo_dro.scenarios.features import aligned, declare_features
 from pyomo_dro.scenarios.multistage.describe import describe_horizon, is_multistage
 from pyomo_dro.scenarios.problem import Model
 from pyomo_dro.scenarios.risk import declare_risk
+from pyomo_dro.solvers.multistage.solve import Training
 
 ROWS = 40  # a terminal has room for more than a notebook's summary
 READING = tuple(inspect.signature(read_samples).parameters)[1:]  # each has its flag
@@ -46,6 +48,22 @@ NOT_PASSED_ON = ("divergence", "perturbation", "samples", "decision")
 Answer = TypeVar("Answer")
 
 
+def _flag_of(keyword: str) -> str:
+    return "--" + KEYWORDS.get(keyword, keyword).replace("_", "-")
+
+
+@contextmanager
+def _naming_flags(flags: dict[str, str]) -> Iterator[None]:
+    """An error that opens with one of these keywords names its flag instead."""
+    try:
+        yield
+    except OptionError as error:
+        keyword, must, rest = str(error).partition(" must ")
+        if keyword in flags:
+            error.args = (flags[keyword] + must + rest,)
+        raise
+
+
 class Job:
     def __init__(self, options: Namespace, out: TextIO) -> None:
         self.options, self.out = options, out
@@ -56,11 +74,18 @@ class Job:
         values = {name: getattr(self.options, KEYWORDS.get(name, name), None) for name in keywords}
         return {name: value for name, value in values.items() if value is not None}
 
+    def training(self) -> Training:
+        flags = self.given("iterations", "n_jobs", "seed")
+        with _naming_flags({name: _flag_of(name) for name in flags}):
+            return Training(**flags)
+
     def call(self, function: Callable[..., Answer], **arguments: Any) -> Answer:
         """A public call on the model, with each flag that is one of its keywords."""
         _, *keywords = inspect.signature(function).parameters
         flags = self.given(*(name for name in keywords if name not in NOT_PASSED_ON))
-        return function(self.model, **flags | arguments)
+        model = self.model
+        with _naming_flags({name: _flag_of(name) for name in flags if name not in arguments}):
+            return function(model, **flags | arguments)
 
     @cached_property
     def source(self) -> Source:
@@ -78,9 +103,8 @@ class Job:
             return self._read(self.options.data)
         unused = self.given("train") if self.given("test") else self.given("train", *READING)
         if unused:
-            keyword = next(iter(unused))
-            flag = KEYWORDS.get(keyword, keyword).replace("_", "-")
-            raise OptionError(f"--{flag} applies to a data file. Add --data FILE.")
+            flag = _flag_of(next(iter(unused)))
+            raise OptionError(f"{flag} applies to a data file. Add --data FILE.")
         return None
 
     def _read(self, path: str, **settings: Any) -> pd.DataFrame:
@@ -117,7 +141,9 @@ class Job:
         model = self.source.weighted_model(data)
         if flags := self.given("risk_tail", "risk_weight"):
             declared = asdict(risk) if (risk := record_of(model).risk) else {}
-            declare_risk(model, **declared | {k.removeprefix("risk_"): v for k, v in flags.items()})
+            given = {name.removeprefix("risk_"): value for name, value in flags.items()}
+            with _naming_flags({name: f"--risk-{name}" for name in given}):
+                declare_risk(model, **declared | given)
         if self.options.chance_confidence is not None and not self.options.chance:
             raise OptionError("--chance-confidence applies to --chance NAME=PROBABILITY. Add that.")
         for text in self.options.chance or []:

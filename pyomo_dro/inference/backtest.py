@@ -13,7 +13,6 @@ import pandas as pd
 from pyomo_dro.arrays import Bools, Floats, Ints
 from pyomo_dro.display import Fact, Result, difference_text, label_text, percent, rounded
 from pyomo_dro.errors import DataError, InfeasibleError, OptionError, UnboundedError
-from pyomo_dro.inference.arguments import whole_number
 from pyomo_dro.inference.folds import check_time_order
 from pyomo_dro.inference.means.bounds import Calibration, supported
 from pyomo_dro.inference.means.dependence import choose_block_length
@@ -22,6 +21,7 @@ from pyomo_dro.inference.scoring.scores import Scorer, summarise
 from pyomo_dro.inference.solving import ProblemSolver, stop
 from pyomo_dro.inference.sweep import plan_sweep
 from pyomo_dro.inference.tuning import GRID, CrossValidation, check_separable
+from pyomo_dro.options import whole_number
 from pyomo_dro.scenarios.describe import describe
 from pyomo_dro.scenarios.features import features_of
 from pyomo_dro.scenarios.problem import Model
@@ -29,7 +29,7 @@ from pyomo_dro.sets.ball import Divergence
 from pyomo_dro.sets.divergences import checked_divergence
 from pyomo_dro.sets.perturbations import Perturbation, checked_perturbation
 from pyomo_dro.solvers.call import SolverChoice, public_call
-from pyomo_dro.solvers.chance.reliability import Reliability, shares_of
+from pyomo_dro.solvers.chance.reliability import Reliability, missed_chances, shares_of
 from pyomo_dro.solvers.features.conditioning import learn_neighbours, reweighted
 from pyomo_dro.solvers.solution import better_side
 from pyomo_dro.solvers.solve import applied_sets
@@ -54,6 +54,7 @@ class Backtest(Result):
         objective: the outcomes' blend of mean and CVaR, if the model declares one.
         infeasible: the share of periods with no feasible recourse.
         reliability: by the name of each chance constraint, the share of periods in which it held.
+        missed: the chance constraints that held less often than they must.
         gain: by how much the mean, or the declared objective, is better than the baseline's.
         standard_error: of the gain, allowing for serial dependence.
         outcomes: the whole objective in each period, with the best recourse.
@@ -90,6 +91,8 @@ class Backtest(Result):
     tail: float
     sense: str
     status: str
+    missed: Sequence[str] = ()
+    baseline_missed: Sequence[str] = ()
 
     def title(self) -> str:
         return f"Backtest of {self.policy}"
@@ -111,6 +114,7 @@ class Backtest(Result):
                 percent(self.baseline_reliability[name]),
             ]
         return [
+            *self._misses(),
             *self._verdict(),
             (
                 f"Outcomes ({better_side(self.sense)} is better)",
@@ -122,6 +126,15 @@ class Backtest(Result):
             ("mean promised", rounded(float(self.promised.mean()), self.standard_error)),
         ]
 
+    def _misses(self) -> list[str]:
+        sides = {"This policy": self.missed, "The sample average": self.baseline_missed}
+        return [
+            f"{side} met {', '.join(map(repr, names[:5]))}{' and others' * (len(names) > 5)} "
+            "less often than required."
+            for side, names in sides.items()
+            if names
+        ]
+
     def _verdict(self) -> list[str]:
         gain, error = self.gain, self.standard_error
         if not gain or not math.isfinite(error):
@@ -130,10 +143,17 @@ class Backtest(Result):
 
         is_clear = abs(gain) > stdtrit(len(self.outcomes) - 1, 0.975) * error  # Student's test
         doubt = "that is beyond chance" if is_clear else "that may be chance"
+        size, spread = difference_text(gain, error), rounded(error, error)
+        if not (self.missed if gain > 0 else self.baseline_missed):
+            return [
+                f"Per period, this policy did {size} {'better' if gain > 0 else 'worse'} than the "
+                f"sample average, with a standard error of {spread}, so {doubt}."
+            ]
+        way = "lower" if (gain > 0) == (self.sense == "minimise") else "higher"
         return [
-            f"Per period, this policy did {difference_text(gain, error)} "
-            f"{'better' if gain > 0 else 'worse'} than the sample average, with a standard error "
-            f"of {rounded(error, error)}, so {doubt}."
+            f"Per period, this policy's objective was {size} {way} than the sample average's, with "
+            f"a standard error of {spread}. That names no winner, since the side that is ahead "
+            "missed a chance constraint."
         ]
 
     def notes(self) -> list[str]:
@@ -412,4 +432,6 @@ def _result(replay: _Replay, done: list[_Period], tail: float, status: str) -> B
         tail=tail,
         sense="minimise" if sense > 0 else "maximise",
         status=status,
+        missed=missed_chances(problem, shares_of(problem, met[0], q)),
+        baseline_missed=missed_chances(problem, shares_of(problem, met[1], q)),
     )

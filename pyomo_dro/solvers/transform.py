@@ -7,10 +7,11 @@ from typing import Any
 from pyomo.common.gc_manager import PauseGC
 from pyomo.core import Block
 
-from pyomo_dro.control import Control
+from pyomo_dro.control import Control, logger
 from pyomo_dro.errors import ModelError
 from pyomo_dro.scenarios.declaration import Applied, record_of
 from pyomo_dro.scenarios.describe import describe
+from pyomo_dro.scenarios.features import unused_features
 from pyomo_dro.scenarios.multistage.describe import is_multistage
 from pyomo_dro.scenarios.problem import Model
 from pyomo_dro.scenarios.risk import with_threshold
@@ -48,6 +49,8 @@ def apply_set(model: Model, kind: str, given: Any) -> None:
         perturbation = Box() if given is None else checked_perturbation(given)
     with public_call() as control:
         install(model, lambda: _counterpart(model, divergence, perturbation, control))
+    for note in unused_features(model):
+        logger.warning("%s For one period's, call dro.solve with given=.", note)
 
 
 def refreshed(model: Model, applied: Applied, control: Control) -> Applied:

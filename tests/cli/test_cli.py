@@ -425,3 +425,21 @@ def test_missing_codes_on_the_command_line(run):
         "solve --data gaps.csv --missing -99.99 -999 --skip-incomplete --divergence none --json"
     )
     assert found["value"] == pytest.approx(1.5 * 10)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "tune --worst 2",
+        "backtest --window 0",
+        "tune --folds 1",
+        "tune --jobs 0",
+        "solve --risk-tail 2",
+        "solve --risk-weight 2",
+        "solve --time-limit -1",
+    ],
+)
+def test_a_number_out_of_range_names_its_flag(run, line):
+    command, flag, value = line.split()
+    printed = run(f"{command} model.py {flag} {value}", cli.BAD_INPUT)
+    assert f"pyomo-dro: {flag} must be" in printed

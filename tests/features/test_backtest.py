@@ -2,6 +2,7 @@
 
 import json
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -177,3 +178,19 @@ def test_the_command_line(tmp_path, monkeypatch, capsys):
     assert plain["gain"] == pytest.approx(0, abs=1e-4)
     assert "<img" in (tmp_path / "page.html").read_text(encoding="utf-8")
     assert run("tune --time-order --no-features --sizes 0 0.1")["time_order"]
+
+
+@pytest.mark.parametrize("sense", models.SENSES)
+def test_a_side_that_misses_its_chance_constraint_is_no_winner(sense):
+    """Demand rises by 1 a period: the window's highest always falls short, and 2 more never."""
+    model = models.one_scenario(sense, np.arange(1.0, 13))
+    model.short.fix(0)
+    dro.declare_chance(model, model.cover, probability=0.9)
+    found = dro.backtest(model, perturbation=dro.Box(2), window=4)
+    assert (found.missed, found.baseline_missed) == ([], ["cover"])
+    text = " ".join(replace(found, standard_error=0.1).summary().split())
+    assert "The sample average met 'cover' less often than required" in text
+    assert f"2.00 {'higher' if sense > 0 else 'lower'} than" in text
+    assert "worse" not in text
+    ahead = replace(found, gain=2.0, standard_error=0.1)
+    assert "better than" in " ".join(ahead.summary().split())

@@ -176,3 +176,13 @@ def test_bad_rows_are_refused():
 def test_scikit_learn_loads_only_when_needed():
     code = "import sys, pyomo_dro; pyomo_dro.backtest; sys.exit('sklearn' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+@pytest.mark.parametrize("name", ["dro.divergence", "dro.perturbation"])
+def test_a_transformation_says_that_it_leaves_the_features_out(name, caplog):
+    with pytest.raises(dro.OptionError, match=r"dro\.solve with given="):
+        pyo.TransformationFactory(name).apply_to(shop(), given="busy")
+    pyo.TransformationFactory(name).apply_to(models.one_scenario())
+    assert "features" not in caplog.text
+    pyo.TransformationFactory(name).apply_to(shop())
+    assert "The features are not used" in caplog.text

@@ -15,6 +15,7 @@ from pyomo_dro.arrays import Bools, Floats
 from pyomo_dro.engine.interfaces import Optimum
 from pyomo_dro.scenarios.problem import Problem
 from pyomo_dro.sets.ball import RiskMeasure
+from pyomo_dro.transforms.chance.sides import ROUNDING
 
 CONFIDENCE = 0.95  # of the lower bound, for a constraint that declares none
 
@@ -49,6 +50,11 @@ def shares_of(problem: Problem, holds: Bools, weights: Floats | None = None) -> 
     q = problem.probabilities if weights is None else weights
     shares = np.round(holds @ q / q.sum(), 12).tolist()
     return Reliability(zip((chance.name for chance in problem.chances), shares, strict=True))
+
+
+def missed_chances(problem: Problem, shares: Reliability) -> list[str]:
+    """The chance constraints that hold less often than they must."""
+    return [x.name for x in problem.chances if shares[x.name] < x.probability - ROUNDING]
 
 
 def binomial_interval(share: float, size: float, tail: float) -> tuple[float, float]:
