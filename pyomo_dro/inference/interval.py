@@ -199,13 +199,14 @@ class IntervalRecipe:
     def interval(self, problem: Problem, ends: Ends, side: str) -> ConfidenceInterval:
         sense, size, average = problem.sense, problem.sample_size, ends.average
         tail, ball = tail_of(self.confidence, side), self._ball(problem, side)
-        lower, upper, margin = ends.lower(tail), ends.upper(tail), math.inf
-        low, high = End(-math.inf, "bound"), End(math.inf, "bound")
         full = ends if isinstance(ends, IntervalEnds) else None
+        each_tail = full.tail_for_both(tail) if full and side == "both" else tail
+        lower, upper, margin = ends.lower(each_tail), ends.upper(each_tail), math.inf
+        low, high = End(-math.inf, "bound"), End(math.inf, "bound")
         if full:
             low, high = full.lowest(ball), full.highest(ball)
             upper = max(upper, high.value)
-            if self.family.has_size or not full.credit:
+            if self.family.has_size or not full.cross.overfitting.excess:
                 lower = min(lower, low.value)
             if size is not None and size > 1:
                 margin = math.sqrt(rho_of(tail)) * sampling_error(problem, average.losses)

@@ -217,7 +217,7 @@ def _p_value(bounds: IntervalEnds, loss: float) -> float:
     above = loss > bounds.fitter.average.value
 
     def shortfall(rho: float) -> float:
-        tail = max(float(chdtrc(1, rho)) / 2, SMALLEST_TAIL)
+        tail = bounds.tail_for_both(max(float(chdtrc(1, rho)) / 2, SMALLEST_TAIL))
         return loss - bounds.upper(tail) if above else bounds.lower(tail) - loss
 
     return float(chdtrc(1, least_rho(shortfall, rho_of(0.025), 1, 1e-9)))

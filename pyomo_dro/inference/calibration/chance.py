@@ -106,7 +106,7 @@ class ChanceEnds:
         losses = self._held_out_losses(solver, problem)
         calibration = replace(self.calibration, size=len(losses), block_length=1)
         q = np.full(len(losses), 1 / len(losses))
-        return calibration.upper(self._scores(losses, q), q, tail, held_out=True)
+        return calibration.upper(self._scores(losses, q), q, tail, refitted=True)
 
     def _held_out_losses(self, solver: ProblemSolver, problem: Problem) -> Floats:
         """A guaranteed decision's losses, in samples whose losses did not choose it."""

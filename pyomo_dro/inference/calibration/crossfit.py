@@ -7,7 +7,7 @@ No decision beats the optimum, so an upper confidence bound on such losses bound
 from __future__ import annotations
 
 import math
-from functools import cached_property
+from functools import cached_property, partial
 from statistics import fmean
 from typing import NamedTuple
 
@@ -18,9 +18,10 @@ from pyomo_dro.arrays import Floats
 from pyomo_dro.control import logger
 from pyomo_dro.errors import InfeasibleError, SolverError, UnboundedError
 from pyomo_dro.expressions.walker import operations_in
+from pyomo_dro.inference.calibration.overfitting import Overfitting
 from pyomo_dro.inference.fitting import Fit, Fitter
 from pyomo_dro.inference.folds import Fold, pooled, random_folds, weighted_part
-from pyomo_dro.inference.means.bounds import Calibration
+from pyomo_dro.inference.means.bounds import Calibration, rho_of
 from pyomo_dro.inference.scoring.scores import Scorer
 
 # Halves and not tenths: when several decisions are about equally good, ten folds agree on the
@@ -33,6 +34,7 @@ MANY_FOLDS = 10  # half of the samples may leave the problem unbounded where nin
 # variable its losses show only its own noise.
 SMALL_FOLDS = 5
 SAMPLES_PER_DECISION = 2
+USUAL_TAIL = 0.025
 
 
 class HeldOutLosses(NamedTuple):
@@ -80,6 +82,33 @@ class CrossFit:
         means = [held.mean for held in self.halves]
         return float(np.mean(means)) - self.fitter.average.value if means else math.inf
 
+    @cached_property
+    def overfitting(self) -> Overfitting:
+        """None is credited without halves, or where their limits differ from the true ones."""
+        is_halved = self.fits and len(self.fits) == 2 * len(self.halves)
+        if not is_halved or self.fitter.is_unpriced or not math.isfinite(self.optimism):
+            return Overfitting()
+        value = self.fitter.average.value
+        # Under a steep penalty, the margin shows far more noise than the standard deviation does.
+        margin = self.upper(USUAL_TAIL) - value - self.optimism
+        errors = [self.calibration.standard_error(*held) for held in self.halves]
+        error = max(fmean(errors), margin / math.sqrt(rho_of(USUAL_TAIL)))
+        if not 0 < error < math.inf:
+            return Overfitting()
+        drop = value - fmean(fit.value for fit in self.fits)
+        return Overfitting(self.optimism / error, drop / error)
+
+    def lower(self, tail: float, credit: float) -> float:
+        """The sample optimum, less the held-out losses' margin.
+
+        Under a steep penalty one large sample can raise the optimum, and yet show no spike in the
+        losses of the decision that was fitted around it.
+        """
+        if not math.isfinite(self.optimism):
+            return math.inf
+        lower = partial(self.calibration.lower, tail=tail, refitted=True, credit=credit)
+        return fmean(lower(*held) for held in self.halves) - self.optimism
+
     def upper(self, tail: float) -> float:
         """The halves' mean bound, or the fifths' margin around the halves' mean if that is more."""
         if not math.isfinite(self.optimism):
@@ -87,10 +116,10 @@ class CrossFit:
         calibration, average = self.calibration, self.fitter.average
         # The halves of a single split may agree on one lucky decision, which doubles the misses.
         own_tail = tail / 2 if self.fitter.is_costly and self.fits else tail
-        bound = fmean(calibration.upper(*held, own_tail, held_out=True) for held in self.halves)
+        bound = fmean(calibration.upper(*held, own_tail, refitted=True) for held in self.halves)
         if self.fifths is not None:
             worse_by = max(self.fifths.mean - average.value - self.optimism, 0.0)
-            bound = max(bound, calibration.upper(*self.fifths, tail, held_out=True) - worse_by)
+            bound = max(bound, calibration.upper(*self.fifths, tail, refitted=True) - worse_by)
         # A solve that starts from the sample optimum may keep as much of its luck as its gap.
         bound += fmean([fit.gap for fit in self.fits] or [0.0])
         return max(bound, calibration.upper(average.losses, self.fitter.q, tail))

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import math
-from functools import cache, cached_property
+from functools import cache, partial
 from typing import Protocol
-
-import numpy as np
 
 from pyomo_dro.arrays import Floats
 from pyomo_dro.inference.arguments import whole_number
@@ -19,11 +17,6 @@ from pyomo_dro.inference.fitting import Fit, Fitter
 from pyomo_dro.inference.means.bounds import Calibration, calibrate
 from pyomo_dro.inference.solving import ProblemSolver
 from pyomo_dro.sets.ball import Divergence
-
-# Where held-out losses are far above the sample optimum, that optimum is itself far below the
-# truth. The lower end then gives back this share of the optimism beyond these standard errors.
-CREDIT_SHARE = 0.5
-CREDIT_FROM = 2.0
 
 
 class Ends(Protocol):
@@ -87,20 +80,22 @@ class IntervalEnds:
     def _series(self) -> list[Floats]:
         return [fit.losses for fit in (self.average, self.low.fit) if fit is not None]
 
-    @cached_property
-    def credit(self) -> float:
-        """In standard errors."""
-        if not math.isfinite(self.optimism):
-            return 0.0
-        error = np.mean([self.calibration.standard_error(*held) for held in self.cross.halves])
-        return CREDIT_SHARE * max(self.optimism / error - CREDIT_FROM, 0.0) if error > 0 else 0.0
+    def tail_for_both(self, tail: float) -> float:
+        """What each end may miss with, if the two together may miss with twice `tail`."""
+        # The bound from a single split has no chance to spare.
+        return tail if self.fitter.is_costly else self.cross.overfitting.tail_for_both(tail)
 
     def lower(self, tail: float) -> float:
         if self.low.fit is None:
             return -math.inf
-        q, credit = self.fitter.q, self.credit
-        bounds = [self.calibration.lower(each, q, tail, credit=credit) for each in self._series()]
-        return min(min(bounds) - self.average.gap, self.limits.lower(tail))
+        credit = self.cross.overfitting.bias
+        lower = partial(self.calibration.lower, weights=self.fitter.q, tail=tail, credit=credit)
+        bound = min(
+            lower(self.average.losses),
+            lower(self.low.fit.losses, refitted=True),
+            self.cross.lower(tail, credit),
+        )
+        return min(bound - self.average.gap, self.limits.lower(tail))
 
     def upper(self, tail: float) -> float:
         return self.limits.upper(tail)

@@ -24,11 +24,12 @@ SIDES = ("both", "lower", "upper")
 SKEW_ALLOWANCE = 5.0
 FULL_SKEWNESS = 2.0
 TAIL_SEEN = 3.0
-# Held-out losses under a steep penalty are a few spikes, and about n / skewness^2 samples carry
-# them. The bound moves out by up to SPIKE_ALLOWANCE standard errors over the root of that count,
-# in full from a skewness of SPIKY.
-SPIKE_ALLOWANCE = 2.0
-SPIKY = 6.0
+# Losses of decisions fitted to other weights show the tail as a few spikes, so their allowance
+# neither stops nor fades. With a 20 to 1 penalty on lognormal demand at n = 40, 1.5, 1.75 and 2
+# cover 91.1, 92.0 and 92.5%, and each step widens the interval for a CVaR by 5%.
+REFITTED_SKEW_ALLOWANCE = 1.75
+# Of a margin. An estimate of bias is noisy too, so it never takes all.
+MOST_CREDIT = 0.75
 FEW = 20  # samples
 
 
@@ -45,13 +46,13 @@ class Calibration:
         weights: Floats,
         tail: float,
         *,
-        held_out: bool = False,
+        refitted: bool = False,
         credit: float = 0,
     ) -> float:
         """A value that the true mean exceeds with probability `tail`.
 
         It is the empirical-likelihood worst case at Student's quantile, which `credit` lowers by
-        that many standard errors, and by half at most.
+        that many standard errors.
         """
         from scipy.special import stdtrit
 
@@ -62,10 +63,10 @@ class Calibration:
         freedom = (blocks - 1) * (1 if self.block_length == 1 else 1.5)
         size = self.size / variance_inflation(losses, weights, self.block_length)
         errors = -float(stdtrit(max(freedom, 1.0), tail))
-        errors -= min(credit, errors / 2)
+        errors -= min(credit, MOST_CREDIT * errors)
         skew = max(skewness(losses, weights), 0)
-        if held_out:
-            errors += SPIKE_ALLOWANCE * min(skew / SPIKY, 1) * skew / math.sqrt(size)
+        if refitted:
+            errors += REFITTED_SKEW_ALLOWANCE * skew / math.sqrt(size)
         else:
             counted = min(skew, FULL_SKEWNESS) * (TAIL_SEEN / max(skew, TAIL_SEEN)) ** 2
             errors += SKEW_ALLOWANCE * counted / math.sqrt(size)
@@ -76,9 +77,17 @@ class Calibration:
         error = self.standard_error(losses, weights) * math.sqrt(self.size / (self.size - 1))
         return max(bound, float(weights @ losses) + errors * error)
 
-    def lower(self, losses: Floats, weights: Floats, tail: float, *, credit: float = 0) -> float:
+    def lower(
+        self,
+        losses: Floats,
+        weights: Floats,
+        tail: float,
+        *,
+        refitted: bool = False,
+        credit: float = 0,
+    ) -> float:
         """A value that the true mean is below with probability `tail`."""
-        return -self.upper(-losses, weights, tail, credit=credit)
+        return -self.upper(-losses, weights, tail, refitted=refitted, credit=credit)
 
     def standard_error(self, losses: Floats, weights: Floats) -> float:
         losses, weights = supported(losses, weights)
