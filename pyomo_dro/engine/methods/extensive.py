@@ -18,6 +18,7 @@ from pyomo_dro.backends.highs import INTEGER_TOLERANCE, LinearProgram
 from pyomo_dro.backends.interface import MASTER_TOLERANCE, Termination
 from pyomo_dro.control import Control
 from pyomo_dro.engine.methods.branch_and_cut import BranchAndCut, IntegerPoint
+from pyomo_dro.engine.methods.integer.mixing import add_mixing_rows
 from pyomo_dro.engine.methods.master import Master
 from pyomo_dro.engine.methods.search import (
     Candidate,
@@ -138,6 +139,7 @@ class ExtensiveForm:
             self.worst_cases.append(WorstCaseRows(master, task, self.outputs[0]))
         for worst_case in self.worst_cases:
             worst_case.add(task.probabilities)
+        add_mixing_rows(master, self.program, task, self.starts)
 
     def _descend(self, search: Search, rounds: float = math.inf, name: str = "") -> None:
         if rounds:

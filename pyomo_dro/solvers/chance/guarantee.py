@@ -31,12 +31,13 @@ from pyomo_dro.errors import (
     UnsupportedError,
 )
 from pyomo_dro.expressions.walker import evaluate
+from pyomo_dro.quantiles import quantile
 from pyomo_dro.scenarios.first_stage_bounds import decision_by_id
 from pyomo_dro.scenarios.movable import with_movable_data
 from pyomo_dro.scenarios.problem import Chance, Problem
 from pyomo_dro.solvers.chance.policy import RecoursePolicy
 from pyomo_dro.solvers.chance.reliability import ChanceOptimum
-from pyomo_dro.transforms.chance.sides import ChanceRows, SideKey, quantile
+from pyomo_dro.transforms.chance.sides import ChanceRows, SideKey
 from pyomo_dro.transforms.perturbation.reading import sites_of
 
 FEWEST_TO_SHAPE = 10

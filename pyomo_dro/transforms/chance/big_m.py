@@ -22,6 +22,7 @@ from pyomo_dro.expressions.reading import FormReader
 from pyomo_dro.expressions.relations import excesses_of
 from pyomo_dro.expressions.walker import Value, bounds_of, domain_of, free_variables, leaves_in
 from pyomo_dro.expressions.writing import Substitution
+from pyomo_dro.quantiles import quantile
 from pyomo_dro.ranges import product_range, rest_of_row, row_sums
 from pyomo_dro.scenarios.first_stage_bounds import columns_of_decisions, decision_bounds
 from pyomo_dro.scenarios.problem import Expression, Problem, Template, columns_of, data_of
@@ -29,7 +30,6 @@ from pyomo_dro.sets.perturbation_regions import Region
 from pyomo_dro.transforms.chance.sides import (
     ChanceRows,
     SideArrays,
-    quantile,
 )
 
 _MOST_PASSES = 200  # a chain of periods needs one for each, and any pass gives valid bounds

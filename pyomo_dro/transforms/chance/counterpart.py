@@ -30,13 +30,14 @@ from pyomo_dro.errors import InfeasibleError, LimitError
 from pyomo_dro.expressions.private import put_copy
 from pyomo_dro.expressions.writing import Substitution
 from pyomo_dro.labels import index_from
+from pyomo_dro.quantiles import ROUNDING, quantile, upper_tail
 from pyomo_dro.scenarios.problem import Expectation, Expression, Problem, Row, Template, Variable
 from pyomo_dro.sets.ball import Divergence
 from pyomo_dro.sets.perturbation_base import RegionMixture
 from pyomo_dro.sets.perturbation_regions import Region
 from pyomo_dro.transforms.bulk_components import ComponentCopies
 from pyomo_dro.transforms.chance.big_m import BigM, at_member
-from pyomo_dro.transforms.chance.sides import ROUNDING, ChanceRows, SideKey, quantile
+from pyomo_dro.transforms.chance.sides import ChanceRows, SideKey
 
 Levels: TypeAlias = Mapping[int, Mapping[SideKey, float]]  # by constraint, then by side
 
@@ -219,18 +220,15 @@ class ChanceCounterpart:
     def _write_separable(
         self, c: int, number: int, body: Expression, constants: Floats, weights: Floats
     ) -> None:
-        level = float(quantile(constants, weights, self.alphas[c]))
-        above = np.flatnonzero((constants > level) & (weights > 0))
-        above = above[np.argsort(-constants[above], kind="stable")].tolist()
+        highest, above, steps = upper_tail(constants, weights, self.alphas[c])
         self.check_size(c, 2 * len(above))
-        steps = -np.diff([*constants[above], level])
         passed = [self.decision("passed", (c, number, k), (0, 1)) for k in range(len(above))]
-        for k, sample in enumerate(above):
+        for k, sample in enumerate(above.tolist()):
             self.require(c, passed[k] - self.fail(c, sample))
             if k:
                 self.require(c, passed[k] - passed[k - 1])
         relief = quicksum(step * w for step, w in zip(steps.tolist(), passed, strict=True) if step)
-        self.require(c, body + float(constants[above].max(initial=level)) - relief)
+        self.require(c, body + highest - relief)
 
     @cached_property
     def big_m(self) -> BigM:

@@ -17,22 +17,14 @@ from pyomo_dro.expressions.forms import table_of
 from pyomo_dro.expressions.linear import read_rows
 from pyomo_dro.expressions.relations import excesses_of
 from pyomo_dro.expressions.walker import evaluate, leaves_in
+from pyomo_dro.quantiles import ROUNDING
 from pyomo_dro.ranges import row_sums
 from pyomo_dro.scenarios.first_stage_bounds import columns_of_decisions, decision_by_id
 from pyomo_dro.scenarios.problem import Expression, Problem, Row, Template, columns_of
 
 SideKey: TypeAlias = tuple[str, int]  # the entry's name, and which of its inequalities
 
-ROUNDING = 1e-9  # in a sum of probabilities, or in a row whose terms are all zero
 TOLERANCE = 1e-6  # a row holds if it is off by no more than this, relative to its terms
-
-
-def quantile(values: Floats, weights: Floats, alpha: float) -> Floats:
-    """Down each column, the least value that is exceeded with a probability of at most alpha."""
-    order = np.argsort(-values, axis=0, kind="stable")
-    count = (np.cumsum(weights[order], axis=0) <= alpha + ROUNDING).sum(axis=0, keepdims=True)
-    chosen = np.take_along_axis(order, np.minimum(count, len(values) - 1), axis=0)
-    return np.take_along_axis(values, chosen, axis=0)[0]
 
 
 class SideArrays:

@@ -20,12 +20,13 @@ from pyomo.core import quicksum
 
 from pyomo_dro.arrays import Bools, Floats
 from pyomo_dro.errors import UnsupportedError
+from pyomo_dro.quantiles import ROUNDING, quantile
 from pyomo_dro.scenarios.problem import Expression, Variable
 from pyomo_dro.sets.ball import Divergence
 from pyomo_dro.sets.perturbation_base import Transport
 from pyomo_dro.transforms.chance.big_m import at_member
 from pyomo_dro.transforms.chance.counterpart import ChanceCounterpart, Levels
-from pyomo_dro.transforms.chance.sides import ROUNDING, ChanceRows, SideKey, quantile
+from pyomo_dro.transforms.chance.sides import ChanceRows, SideKey
 
 
 class WassersteinChances(ChanceCounterpart):
