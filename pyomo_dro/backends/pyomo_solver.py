@@ -124,7 +124,7 @@ class Driver:
             with _ONE_AT_A_TIME:
                 if control.seconds_left == 0:
                     return Answer("time_limit")
-                answer = self._attempt(model, options, control)
+                answer = self.attempt(model, options, control)
             if answer.ending in ("solved", "time_limit"):
                 break
         if answer.ending == "failed" and control.seconds_left == 0:
@@ -155,7 +155,7 @@ class Driver:
         )
         return answer.value - max(relative * abs(answer.value), absolute)
 
-    def _attempt(self, model: Model, options: dict[str, Any], control: Control) -> Answer:
+    def attempt(self, model: Model, options: dict[str, Any], control: Control) -> Answer:
         solver, seconds, limit = self.solver, control.seconds_left, {}
         if math.isfinite(seconds):
             seconds = max(seconds, 1e-3)

@@ -9,9 +9,9 @@ from pyomo.common.modeling import unique_component_name
 from pyomo.core import Any as AnyIndex
 from pyomo.core import Block, Constraint, Var
 
-from pyomo_dro.expressions.private import entries_of, put_row
+from pyomo_dro.expressions.private import entries_of, put_copy, put_row
 from pyomo_dro.labels import index_from
-from pyomo_dro.scenarios.problem import Expression
+from pyomo_dro.scenarios.problem import Expression, Variable
 
 
 def indexed_rows(keys: Iterable[Any], relations: Iterable[Expression]) -> Any:
@@ -48,3 +48,13 @@ class ComponentCopies:
             if (prefix or index) and index_from(prefix + index) not in entries_of(component):
                 return component, index
         return component, (f"#{len(entries_of(component))}",)
+
+
+def add_variables(
+    block: Any, name: str, indices: Iterable[Any], start: float, lower: float | None = None
+) -> list[Variable]:
+    """The entries of a new indexed Var on the block."""
+    component, pattern = Var(AnyIndex, dense=False), Var(initialize=start, bounds=(lower, None))
+    block.add_component(name, component)
+    pattern.construct()
+    return [put_copy(component, index, pattern) for index in indices]

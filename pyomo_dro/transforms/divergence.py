@@ -13,19 +13,17 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from pyomo.core import Any as AnyIndex
 from pyomo.core import Block, Constraint, ConstraintList, Objective, Var, log, quicksum, value
 from pyomo.core.base.expression import ScalarExpression
 from pyomo.core.base.units_container import PyomoUnitsContainer, UnitsError, units
 
 from pyomo_dro.arrays import Floats
 from pyomo_dro.errors import InfeasibleError
-from pyomo_dro.expressions.private import put_copy
 from pyomo_dro.scenarios.problem import Expectation, Expression, Problem, Variable
 from pyomo_dro.scenarios.risk import risk_adjusted
 from pyomo_dro.sets.ball import Divergence, Dual
 from pyomo_dro.sets.risk import Risk, RobustRisk
-from pyomo_dro.transforms.bulk_components import indexed_rows
+from pyomo_dro.transforms.bulk_components import add_variables, indexed_rows
 from pyomo_dro.transforms.write_out import Written
 
 
@@ -209,10 +207,7 @@ class _PyomoAlgebra:
         return variable
 
     def variables(self, name: str, start: float, lower: float | None = None) -> list[Variable]:
-        component, pattern = Var(AnyIndex, dense=False), Var(initialize=start, bounds=(lower, None))
-        self.block.add_component(name, component)
-        pattern.construct()
-        return [put_copy(component, scenario, pattern) for scenario in self.scenarios]
+        return add_variables(self.block, name, self.scenarios, start, lower)
 
     def require(self, name: str, relation: Expression) -> None:
         self.block.add_component(name, Constraint(expr=relation))

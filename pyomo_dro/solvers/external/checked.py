@@ -18,13 +18,15 @@ import pyomo.environ as pyo
 from pyomo.core.expr.visitor import identify_variables
 
 from pyomo_dro.arrays import Bools, Floats
+from pyomo_dro.backends.highs_driver import driver_for
 from pyomo_dro.backends.pyomo_solver import Answer, Driver
 from pyomo_dro.control import Control, logger
 from pyomo_dro.errors import UnsupportedError
 from pyomo_dro.expressions.walker import is_constant
 from pyomo_dro.scenarios.problem import Expression
-from pyomo_dro.solvers.external.copy import FEASIBLE, Copy, degree_of, holds, number_of
+from pyomo_dro.solvers.external.copy import Copy, degree_of
 from pyomo_dro.solvers.external.scaling import MODERATE
+from pyomo_dro.solvers.external.values import FEASIBLE, broken_among, holds, number_of
 
 Writer = Callable[[Any], Expression]  # adds rows to a workspace, and returns the objective
 
@@ -78,7 +80,7 @@ class CheckedSolver:
             problem.write(work)
             solver = self
             if self.driver.is_interior and degree_of([row.body for row in self._rows()]) <= 1:
-                solver = CheckedSolver(copy, Driver("highs"), is_convex=True)
+                solver = CheckedSolver(copy, driver_for("highs"), is_convex=True)
             answer = solver.in_workspace(0.0, control)
         return Answer("infeasible") if answer.ending == "unbounded" else answer
 
@@ -216,7 +218,7 @@ class CheckedSolver:
                 self._require_whole(found)
             if answer.ending == "solved" and copy.beyond(RUNAWAY).any():
                 answer = Answer("unbounded")
-            broken = [row for row in self._rows() if not holds(row)]
+            broken = broken_among(self._rows())
             for variable in (v for row in broken for v in identify_variables(row.body, False)):
                 if not variable.is_continuous() and answer.ending == "solved":
                     return answer, copy.position_of(variable)

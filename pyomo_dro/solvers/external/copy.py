@@ -14,11 +14,11 @@ import pyomo.environ as pyo
 from pyomo.core.expr import PowExpression
 from pyomo.core.expr.visitor import identify_variables, replace_expressions
 
-from pyomo_dro.arrays import Bools, Floats
+from pyomo_dro.arrays import Bools, Floats, Ints
 from pyomo_dro.engine.interfaces import ScenarioValues
 from pyomo_dro.expressions.linear import read_rows
 from pyomo_dro.expressions.relations import excesses
-from pyomo_dro.expressions.walker import bounds_of, evaluate, is_constant, operations_in
+from pyomo_dro.expressions.walker import bounds_of, is_constant, leaves_in, operations_in
 from pyomo_dro.scenarios.problem import Expression, Problem, Variable
 from pyomo_dro.solvers.external.scaling import (
     MODERATE,
@@ -28,9 +28,9 @@ from pyomo_dro.solvers.external.scaling import (
     rounded_unit,
     typical_length,
 )
+from pyomo_dro.solvers.external.values import FEASIBLE, ReadOnce, number_of, numbers_of
 from pyomo_dro.transforms.write_out import stand_alone
 
-FEASIBLE = 1e-6  # how far a row may be violated, relative to its sides
 SHORT_STEP = 1e-7  # for a slope by differences
 ENDLESS = 1e20  # solvers take a bound this large for none
 
@@ -63,7 +63,7 @@ class Copy:
         self.move_to(self.tidied(np.nan_to_num(self.point())))
         self._positions = {id(variable): k for k, variable in enumerate(self.variables)}
         self.all_rows = list(self.model.component_data_objects(pyo.Constraint))
-        terms = [RowTerms.of(row) for row in self.all_rows]
+        terms = RowTerms.of_each(self.all_rows)
         self._small_rows: dict[Any, float] = {}  # nonlinear, with the size of their data
         self.lengths = self._rescale(terms)
         self._small_expectations: dict[int, float] = {}  # the same, by position
@@ -71,7 +71,9 @@ class Copy:
         self._rescale_expectations()
         self.cost = problem.sense * written.cost
         self.outcomes = written.outcomes if problem.sense > 0 else [-o for o in written.outcomes]
-        self.has_big_m = any(
+        self._outcomes = ReadOnce(self.outcomes, self._positions)
+        self._cost = ReadOnce([self.cost], self._positions)
+        self.has_big_m = self.integer.any() and any(
             row_terms.has_big_m(length=self.lengths.min(initial=1.0)) for row_terms in terms
         )
         # Scenarios often repeat an equality of the first stage, which Ipopt cannot bear.
@@ -98,9 +100,15 @@ class Copy:
             ]
         )
         self.inequalities = 1 + len(self.all_rows) + 2 * len(self.variables)
-        parts = [self.cost, *self.outcomes, *written.firsts, *(r.body for r in self.all_rows)]
+        curved_outcomes = [self.outcomes[k] for k in self._outcomes.nonlinear]
+        self._curved_rows = [
+            r for r, t in zip(self.all_rows, terms, strict=True) if not t.is_linear
+        ]
+        parts = [self.cost, *curved_outcomes, *written.firsts, *(r.body for r in self._curved_rows)]
         self.has_roots = any(map(_is_root, operations_in(chain(parts, *written.terms))))
-        self.constants = np.array([constant_in(outcome) for outcome in self.outcomes])
+        self.outcome_degree = degree_of(curved_outcomes) if curved_outcomes else 1
+        self.constants = np.nan_to_num(self._outcomes.constants)
+        self.constants[self._outcomes.nonlinear] = list(map(constant_in, curved_outcomes))
         self._constant = constant_in(self.cost)
         self.scale = ObjectiveScale(0.0, 1.0, 1.0)  # at the point of the latest `measure`
         self._measured: tuple[Floats, Floats] = (np.empty(0), np.empty(0))  # point, weights
@@ -124,9 +132,10 @@ class Copy:
             written.cost = replace_expressions(written.cost, swaps)
             for parts in (written.outcomes, written.firsts, *written.terms):
                 parts[:] = [replace_expressions(part, swaps) for part in parts]
+        length_of = dict(zip(map(id, self.variables), lengths.tolist(), strict=True))
         for row, row_terms in zip(self.all_rows, terms, strict=True):
             pairs = zip(row_terms.variables, row_terms.coefficients, strict=True)
-            unit = rounded_unit([abs(a) * lengths[self.position_of(v)] for v, a in pairs if a])
+            unit = rounded_unit([abs(a) * length_of[id(v)] for v, a in pairs if a])
             if swaps or (row_terms.is_linear and unit != 1):
                 _rewrite(row, swaps, unit)
                 row_terms = row_terms if row_terms.is_linear else RowTerms.of(row)
@@ -219,7 +228,7 @@ class Copy:
         return self._positions[id(variable)]
 
     def holds_recourse(self, expr: Expression) -> bool:
-        return any(id(variable) in self._recourse for variable in identify_variables(expr))
+        return not self._recourse.isdisjoint(map(id, leaves_in([expr])))
 
     def _split(self, rows: list[Any]) -> tuple[list[Any], list[Any]]:
         parts: tuple[list[Any], list[Any]] = ([], [])
@@ -230,20 +239,16 @@ class Copy:
     def has_linear_rows(self) -> bool:
         written = self.written
         terms = [term for terms in written.terms for term in terms]
-        return not read_rows(self.all_rows, [*written.firsts, *terms]).nonlinear
+        return not read_rows(self._curved_rows, [*written.firsts, *terms]).nonlinear
 
     def measure(self, weights: Floats) -> None:
         """Take the scale of these scenarios' losses from the current point."""
         start, used = self.point(), np.flatnonzero(weights)
         if all(map(np.array_equal, self._measured, (start, weights))):
             return
-        outcomes = [self.outcomes[i] for i in used]
 
         def losses_after(step: float, seed: int = 0) -> Floats:
-            self.nudge(self.free, step, seed)
-            losses = number_of(self.cost) + numbers_of(outcomes)
-            self.move_to(start)
-            return losses
+            return self._losses_at(self._nudged(start, self.free, step, seed), used)
 
         def change(step: float) -> float:
             with np.errstate(all="ignore"):
@@ -251,10 +256,13 @@ class Copy:
             changes = changes[np.isfinite(changes)]
             return float(changes.mean()) if changes.any() else math.inf
 
-        here = losses_after(0.0)
+        here = self._losses_at(start, used)
         constant = self._constant + float(weights @ self.constants)
         self.scale = ObjectiveScale.at(here, weights[used], constant, change)
         self._measured = start, weights
+
+    def _losses_at(self, point: Floats, scenarios: Ints) -> Floats:
+        return self._outcomes.at(point, scenarios) + self._cost.at(point, np.zeros(1, int))
 
     @property
     def unit(self) -> float:
@@ -272,11 +280,13 @@ class Copy:
 
     def nudge(self, which: Bools, step: float, seed: int = 0) -> None:
         """Move these variables by unequal amounts of up to `step`, away from their bounds."""
-        point = self.point()
+        self.move_to(self._nudged(self.point(), which, step, seed))
+
+    def _nudged(self, point: Floats, which: Bools, step: float, seed: int) -> Floats:
         way = np.where(self.upper - point >= point - self.lower, 1.0, -1.0)
         room = np.clip((self.upper - self.lower) / 2, 0.0, 1.0)
         shares = np.random.default_rng(seed).uniform(0.25, 1.0, len(point))
-        self.move_to(point + step * which * way * room * shares)
+        return point + step * which * way * room * shares
 
     def step_inside(self) -> None:
         point = self.point()
@@ -310,9 +320,12 @@ class Copy:
         point = np.clip(point, self.lower, self.upper)
         return np.where(self.integer, np.round(point), point) + 0.0
 
+    def outcome_values(self) -> Floats:
+        return self._outcomes.at(self.point(), np.arange(len(self.outcomes)))
+
     def evaluation(self) -> ScenarioValues:
         """At the current point, whether or not it is feasible."""
-        losses = number_of(self.cost) + numbers_of(self.outcomes)
+        losses = self._losses_at(self.point(), np.arange(len(self.outcomes)))
         pairs = zip(self.written.firsts, self.written.terms, strict=True)
         terms = np.array([number_of(first) + numbers_of(terms) for first, terms in pairs])
         losses[~np.isfinite(losses)] = np.inf
@@ -321,10 +334,11 @@ class Copy:
     @contextmanager
     def workspace(self, rows: Iterable[Any]) -> Iterator[Any]:
         """A block for one solve's own components, beside `rows` and no others."""
+        chosen = {self._equalities.get(id(row), id(row)): row for row in rows}
+        wanted = set(map(id, chosen.values()))
         for row in self.all_rows:
-            row.deactivate()
-        for row in {self._equalities.get(id(row), id(row)): row for row in rows}.values():
-            row.activate()
+            if row.active != (id(row) in wanted):
+                row.deactivate() if row.active else row.activate()
         try:
             work = self.model.work = pyo.Block()
             work.rows = pyo.ConstraintList()
@@ -408,23 +422,6 @@ def degree_of(expressions: list[Expression]) -> float:
     return max((math.inf if degree is None else degree for degree in degrees), default=0)
 
 
-def holds(row: Any, tolerance: float = FEASIBLE) -> bool:
-    if (excess := max(excesses(row.expr, tolerance))) <= 0:
-        return True
-    # Large terms may cancel, and CBC writes only eight digits of each.
-    sizes = (abs(v.value) for v in identify_variables(row.body) if v.is_continuous())
-    return bool(excess <= tolerance / 10 * max(sizes, default=0.0))
-
-
 def _rewrite(row: Any, swaps: dict[int, Expression], unit: float = 1.0) -> None:
     sides = (x if x is None else replace_expressions(x, swaps) / unit for x in row.expr.args)
     row.set_value(row.expr.create_node_with_local_data(tuple(sides)))
-
-
-def number_of(expr: Expression) -> float:
-    number = evaluate(expr, {})
-    return math.nan if isinstance(number, complex) else float(number)
-
-
-def numbers_of(expressions: list[Expression]) -> Floats:
-    return np.array([number_of(expr) for expr in expressions])

@@ -21,10 +21,10 @@ from pyomo_dro.engine.methods.search import Candidate, Search, close_gap
 from pyomo_dro.errors import SolverError, UnboundedError, UnsupportedError
 from pyomo_dro.sets.ball import Divergence, Extreme
 from pyomo_dro.sets.divergences import CVaR, TotalVariation
-from pyomo_dro.solvers.external.copy import FEASIBLE
 from pyomo_dro.solvers.external.mixture import SimplicialDecomposition
 from pyomo_dro.solvers.external.recourse import PyomoRecourse
 from pyomo_dro.solvers.external.relaxation import ExpectationSide, PyomoCuts, Relaxation
+from pyomo_dro.solvers.external.values import FEASIBLE
 
 PATIENCE = 25  # idle rounds before giving up, and one more for each decision
 FINEST_TOL = 1e-13  # a float has little more to give
@@ -208,10 +208,13 @@ class CuttingPlanes:
 
     @property
     def _evenly_weighted(self) -> bool:
-        """Whether the latest solve gave every scenario enough weight to get its best recourse."""
-        weights = self.q[self.task.among]
-        is_average = len(self.cuts.weightings) == 1 and self.method != "dual" and not self.mixture
-        return is_average and weights.min() >= 0.1 / len(weights)
+        """Whether the latest solve gave every scenario enough weight to get its best recourse.
+
+        Under cuts, a scenario's weight is a mixture of its weights in them.
+        """
+        weights = np.array(self.cuts.weightings)[:, self.task.among]
+        is_cut = self.method != "dual" and not self.mixture
+        return is_cut and weights.min() >= 0.1 / weights.shape[1]
 
     def _offer(self, found: ScenarioValues) -> None:
         self.search.constant = self.copy.scale.offset

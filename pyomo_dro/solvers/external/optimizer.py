@@ -12,6 +12,7 @@ import numpy as np
 
 from pyomo_dro.arrays import Bools, Floats
 from pyomo_dro.backends import ipopt
+from pyomo_dro.backends.highs_driver import driver_for
 from pyomo_dro.backends.pyomo_solver import Driver
 from pyomo_dro.control import Control, logger
 from pyomo_dro.engine.interfaces import Optimizer, Optimum, ScenarioValues
@@ -23,6 +24,7 @@ from pyomo_dro.errors import (
     TimeLimitError,
     UnsupportedError,
 )
+from pyomo_dro.garbage import building_to_last
 from pyomo_dro.scenarios.convexity import has_integers, is_convex
 from pyomo_dro.scenarios.problem import Problem
 from pyomo_dro.sets.ball import Divergence, RiskMeasure
@@ -47,11 +49,11 @@ class ExternalOptimizer:
         `engine` builds the optimizer that is asked whether a linear model is unbounded.
         """
         self.problem, self.engine = problem, engine
-        given = None if solver is None else _installed(Driver(solver))
-        self.copy = copy = Copy(problem)
+        given = None if solver is None else _installed(driver_for(solver))
+        with building_to_last():
+            self.copy = copy = Copy(problem)
         integer = has_integers(problem)
-        self._outcome_degree = degree_of(copy.outcomes)
-        degree = max(self._outcome_degree, degree_of([copy.cost]))
+        degree = max(copy.outcome_degree, degree_of([copy.cost]))
         linear_rows = copy.has_linear_rows()
         linear = linear_rows and degree <= 1
         convex = linear or is_convex(problem, relaxed=True)
@@ -100,7 +102,7 @@ class ExternalOptimizer:
             self._leave_zero()
         search = Search(Task(risk, q, among), control, unit=0.0)
         relaxation = Relaxation(self.solver, search.task)
-        mix = self.driver.family == "highs" and self._outcome_degree > 1
+        mix = self.driver.family == "highs" and copy.outcome_degree > 1
         planes = CuttingPlanes(relaxation, search, proven=self.proven, mix=mix)
         planes.run(partial(self._check_bounded, search.task, control))
         method = f"{planes.method} on {self.driver.name}"
@@ -166,7 +168,7 @@ class ExternalOptimizer:
 
     def _pricing_solvers(self) -> list[CheckedSolver]:
         """SCIP returns no duals, nor does Gurobi for quadratic rows. These two may stand in."""
-        spare = Driver("highs" if self._is_linear else "dro.ipopt")
+        spare = driver_for("highs" if self._is_linear else "dro.ipopt")
         if spare.family == self.driver.family or not spare.available:
             return [self.solver]
         return [self.solver, CheckedSolver(self.copy, spare, self.solver.is_convex)]
@@ -216,4 +218,4 @@ def _default_driver(linear: bool, integer: bool, suits_highs: bool) -> Driver:
     else:
         name, kind = "dro.ipopt", "nonlinear and continuous"
     logger.info("the solver is %s: the model is %s", name, kind)
-    return _installed(Driver(name))
+    return _installed(driver_for(name))

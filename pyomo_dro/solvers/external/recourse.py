@@ -14,7 +14,8 @@ from pyomo_dro.engine.interfaces import ScenarioValues
 from pyomo_dro.errors import UnboundedError
 from pyomo_dro.scenarios.problem import Expression
 from pyomo_dro.solvers.external.checked import CheckedSolver, PyomoProblem
-from pyomo_dro.solvers.external.copy import holds, weighted
+from pyomo_dro.solvers.external.copy import weighted
+from pyomo_dro.solvers.external.values import holds
 
 
 class PyomoRecourse:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyomo.environ as pyo
+from pyomo.common.modeling import unique_component_name
 
 from pyomo_dro.arrays import Floats, Ints, positions_by_group
 from pyomo_dro.control import Control, logger
@@ -25,7 +26,9 @@ from pyomo_dro.matrices import Bounds, Rows
 from pyomo_dro.scenarios.problem import Expression
 from pyomo_dro.sets.ball import Divergence
 from pyomo_dro.solvers.external.checked import CheckedSolver, PyomoProblem
-from pyomo_dro.solvers.external.copy import Copy, degree_of, number_of, numbers_of, weighted
+from pyomo_dro.solvers.external.copy import Copy, degree_of, weighted
+from pyomo_dro.solvers.external.values import number_of, numbers_of
+from pyomo_dro.transforms.bulk_components import add_variables, indexed_rows
 from pyomo_dro.transforms.divergence import Scale, write_robust
 from pyomo_dro.transforms.write_out import ROUNDING
 
@@ -129,8 +132,9 @@ class Relaxation:
                 self._write_side(work, side)
             if len(cuts.weightings) == 1:
                 return copy.cost + weighted(cuts.weightings[0], copy.outcomes)
-            constant = float(self.q @ copy.constants)
-            losses = self._above(work, [(each - constant) / copy.unit for each in copy.outcomes])
+            constant, factor = float(self.q @ copy.constants), 1 / copy.unit
+            scaled = [factor * (each - constant) for each in copy.outcomes]
+            losses = self._above(work, scaled, factor * (copy.outcome_values() - constant))
             work.worst = pyo.Var(initialize=float(np.max(cuts.weightings @ numbers_of(losses))))
             for excess in cuts.excesses(work, losses, work.worst):
                 work.rows.add(excess <= 0)
@@ -142,7 +146,7 @@ class Relaxation:
         written, k = self.copy.written, side.expectation
         terms = [side.sign * term for term in written.terms[k]]
         if len(side.cuts.rows) > len(side.cuts.weightings):  # it has rows for each scenario
-            terms = self._above(work, terms)
+            terms = self._above(work, terms, numbers_of(terms))
         for excess in side.cuts.excesses(work, terms, side.sign * (side.limit - written.firsts[k])):
             if not is_constant(excess):
                 work.rows.add(excess <= 0)
@@ -150,13 +154,16 @@ class Relaxation:
                 name = self.copy.problem.expectations[k].source.name
                 raise InfeasibleError(f"No decision meets the expectation '{name}'. Loosen it.")
 
-    def _above(self, work: Any, terms: list[Expression]) -> list[Expression]:
+    def _above(self, work: Any, terms: list[Expression], starts: Floats) -> list[Expression]:
         """Epigraph variables, so that each term is written once however many cuts there are."""
+        used, name = np.flatnonzero(self.q).tolist(), unique_component_name(work, "above")
         variables: list[Expression] = [0.0] * len(terms)
-        for i in np.flatnonzero(self.q).tolist():
-            variables[i], start = work.columns.add(), number_of(terms[i])
-            variables[i].value = start if math.isfinite(start) else 0.0
-            work.rows.add(terms[i] <= variables[i])
+        values = np.where(np.isfinite(starts), starts, 0.0).tolist()
+        for i, variable in zip(used, add_variables(work, name, used, 0.0), strict=True):
+            variable.set_value(values[i], skip_validation=True)
+            variables[i] = variable
+        rows = indexed_rows(used, (terms[i] <= variables[i] for i in used))
+        work.add_component(f"{name}_rows", rows)
         return variables
 
     def multipliers(self, solvers: list[CheckedSolver], control: Control) -> Floats:

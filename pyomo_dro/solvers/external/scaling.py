@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from pyomo.repn import generate_standard_repn
 
 from pyomo_dro.arrays import Floats
 from pyomo_dro.engine.interfaces import gap_scale
+from pyomo_dro.expressions.linear import read_rows
 from pyomo_dro.expressions.walker import evaluate, is_constant
 from pyomo_dro.scenarios.problem import Expression, Variable
 
@@ -66,6 +68,23 @@ class RowTerms(NamedTuple):
     @classmethod
     def of(cls, row: Any) -> RowTerms:
         return cls.between(*row.to_bounded_expression(evaluate_bounds=True))
+
+    @classmethod
+    def of_each(cls, rows: list[Any]) -> list[RowTerms]:
+        """The linear ones are read together, which is several times as fast."""
+        read = read_rows(rows)
+        edges = np.searchsorted(read.row_of_term, np.arange(len(rows) + 1)).tolist()
+        found = []
+        for k, (start, end) in enumerate(pairwise(edges)):
+            variables, coefs = read.variables[start:end], read.coefs[start:end]
+            constant = read.constants[k]
+            is_plain = all(coefs) and len(set(map(id, variables))) == len(variables)
+            if k in read.nonlinear or not (is_plain and math.isfinite(sum(coefs, constant))):
+                found.append(cls.of(rows[k]))
+            else:
+                lower, upper = read.lowers[k] - constant, read.uppers[k] - constant
+                found.append(cls(variables, coefs, lower, upper, True))
+        return found
 
     @classmethod
     def between(cls, lower: float | None, body: Expression, upper: float | None) -> RowTerms:
