@@ -33,7 +33,7 @@ _OPERATIONS = {
     nodes.ProductExpression: PRODUCT,
     nodes.DivisionExpression: DIVISION,
 }
-_PLAIN = {int, float, np.float64}
+_PLAIN: set[Any] = {int, float, np.float64}
 _KINDS: dict[type, int] = {}  # by class, filled as they are met
 known_kind = _KINDS.get
 

@@ -169,7 +169,7 @@ def join(
     model.outcome = base.Expression(model.scenarios)
     for label, objective in zip(keys, objectives, strict=True):
         model.outcome[label] = objective.expr
-    pairs = []
+    pairs: list[tuple[Variable, Variable]] = []
     for place, group in copies.items():
         shared = _add_shared(model, place, group)
         pairs += zip(group, repeat(shared))

@@ -63,7 +63,7 @@ def broken_among(rows: list[Any]) -> list[Any]:
     read = read_rows(rows)
     values = np.array([variable.value for variable in read.variables], float)
     with np.errstate(all="ignore"):
-        levels = read.constants + sums_by_group(read.row_of_term, read.coefs * values, len(rows))
+        levels = read.constants + sums_by_group(read.row_of_term, values * read.coefs, len(rows))
         is_clear = np.maximum(read.lowers - levels, levels - read.uppers) <= FEASIBLE / 2
     is_clear[list(read.nonlinear)] = False
     return [rows[k] for k in np.flatnonzero(~is_clear).tolist() if not holds(rows[k])]
