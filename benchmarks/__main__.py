@@ -23,10 +23,11 @@ from benchmarks.instances import MissingDataError
 from benchmarks.mean_cvar import MEAN_CVAR
 from benchmarks.perturbed import PERTURBED
 from benchmarks.planning import PLANNING
+from benchmarks.stops import STOPS
 from benchmarks.targets import TARGETS
 from benchmarks.wide import WIDE
 
-GROUPS = CHANCE | PLANNING | CONTINUOUS | PERTURBED | TARGETS | WIDE | MEAN_CVAR | BACKTESTS
+GROUPS = CHANCE | PLANNING | CONTINUOUS | PERTURBED | STOPS | TARGETS | WIDE | MEAN_CVAR | BACKTESTS
 GROUPS |= BUILDERS
 STUDIES = (
     "multistage",

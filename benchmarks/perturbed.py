@@ -7,7 +7,8 @@ from typing import Any
 
 import pyomo_dro as dro
 from benchmarks.comparison import Case
-from benchmarks.planning import Planning, stopped
+from benchmarks.planning import Planning
+from benchmarks.stops import stopped
 from benchmarks.timing import Answer, Side
 
 SECONDS, GAP, MEMORY_MB = 10, 0.05, 1024

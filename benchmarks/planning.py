@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import _thread
 import os
 import runpy
-import threading
-import time
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -88,24 +85,7 @@ def plain_average(gap: float) -> list[Side]:
     ]
 
 
-def stopped(after: float, *sets: Any, by_ctrl_c: bool = False) -> Side:
-    """Its time is how long the call goes on after the stop. It must still give a decision."""
-
-    def run(model: Any) -> Answer:
-        if by_ctrl_c:
-            (timer := threading.Timer(after, _thread.interrupt_main)).start()
-        began = time.perf_counter()
-        solution = dro.solve(model, *sets, time_limit=None if by_ctrl_c else after, progress=False)
-        late = max(time.perf_counter() - began - after, 1e-3)
-        if by_ctrl_c:
-            timer.cancel()
-        note = f"({solution.status}, gap {solution.gap:.2%})"
-        return Answer(solution.value, None, "optimal" if late <= 1 else "late", note, late)
-
-    return Side("dro.solve", run, Planning.model)
-
-
-def _named(name: str, *sizes: int) -> tuple[str, Any]:
+def named(name: str, *sizes: int) -> tuple[str, Any]:
     return "-".join(map(str, (name, *sizes))), partial(Planning, name, *sizes)
 
 
@@ -121,14 +101,9 @@ _LARGEST = "commitment", 200, 24
 PLANNING = {
     "planning": [
         *(
-            Case(*_named(*model), solved(dro.KL(), tol=gap), plain_average(gap), target)
+            Case(*named(*model), solved(dro.KL(), tol=gap), plain_average(gap), target)
             for model, gap, target in _RACES
         ),
-        Case(*_named(*_LARGEST), solved(dro.KL(), tol=0.01), cap=60),
-    ],
-    "stops": [
-        Case(f"{name}-{how}-{after}", instance, stopped(after, dro.KL(), by_ctrl_c=how == "ctrl-c"))
-        for name, instance in (_named(*model) for model in (*(r[0] for r in _RACES), _LARGEST))
-        for how, after in (("limit", 10), ("ctrl-c", 5))
+        Case(*named(*_LARGEST), solved(dro.KL(), tol=0.01), cap=60),
     ],
 }

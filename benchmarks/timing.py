@@ -43,6 +43,7 @@ class Side:
     run: Callable[[Any], Answer]
     setup: Callable[[Any], Any] | None = None  # turns the instance into run's argument, untimed
     baseline: bool = False  # it does another job, so only its time is compared
+    once: bool = False  # for a side whose best time would hide what it is there to show
     from_pyomo: bool = True  # False: it starts from bare matrices, or another modelling language
 
 
@@ -112,7 +113,8 @@ def _work(side: Side, instance: Any, cap: float, repeats: int, sender: Any, scra
             seconds = answer.seconds or clock() - start
             signal.setitimer(signal.ITIMER_PROF, 0)
             sender.send(Timing(seconds, answer, peak_mb=_peak_mb(), added_mb=_peak_mb() - base))
-            if answer.seconds is None and time.perf_counter() - first > REPEAT_SECONDS:
+            is_long = answer.seconds is None and time.perf_counter() - first > REPEAT_SECONDS
+            if is_long or side.once:
                 break
     except Exception as error:
         sender.send(Timing(0.0, error=f"{type(error).__name__}: {error}"))

@@ -12,13 +12,19 @@ from pyomo_dro.arrays import Floats
 from pyomo_dro.control import Control, logger
 from pyomo_dro.engine.interfaces import Optimizer, Optimum, relative_gap
 from pyomo_dro.engine.methods.search import Search
-from pyomo_dro.errors import DROError, InfeasibleError, LimitError, UnboundedError, UnsupportedError
-from pyomo_dro.scenarios.problem import Problem, Row
+from pyomo_dro.errors import InfeasibleError, LimitError, UnboundedError, UnsupportedError
+from pyomo_dro.scenarios.problem import Problem
 from pyomo_dro.sets.ball import Divergence, worst_weights
 from pyomo_dro.sets.perturbation_base import Perturbation, RegionMixture, Transport
 from pyomo_dro.sets.perturbations import Shrunk
 from pyomo_dro.sets.risk import measure_of
 from pyomo_dro.solvers.load import load as load_decision
+from pyomo_dro.solvers.perturbed.first_answer import (
+    held_at,
+    minimise_from_first_answer,
+    needs_first_answer,
+    solve_as_given,
+)
 from pyomo_dro.solvers.perturbed.generation import (
     NoSafeDecision,
     VertexGeneration,
@@ -33,7 +39,6 @@ from pyomo_dro.transforms.perturbation.rewriter import Rewriter
 from pyomo_dro.transforms.perturbation.wasserstein import SLOPES_FOR_RULES
 
 _SEARCH_SHARE = 0.9  # of the time left, so that the decision can still be evaluated as given
-_AS_GIVEN_SHARE, _ROUGH_TOL = 0.2, 1e-3  # for a bound that only a stop will need
 _FIXED_TOL = 1e-8  # for a solve that only evaluates a fixed decision
 
 
@@ -63,7 +68,7 @@ def solve_perturbed(
     losses, weights = counterpart.by_sample(optimum.losses, optimum.weights)
     optimum = replace(optimum, x=solved.x, losses=losses, weights=weights)
 
-    optimizer = optimizer_for(_held_at(problem, optimum.x) if problem.expectations else problem)
+    optimizer = optimizer_for(held_at(problem, optimum.x) if problem.expectations else problem)
     unmoved = _unmoved(problem, optimizer, optimum, control.with_grace())
     if rewriter.threshold is not None:  # the counterpart's losses are risk-adjusted
         optimum = replace(optimum, losses=_own_losses(solved, unmoved, control.with_grace()))
@@ -90,18 +95,23 @@ def _minimise(
 ) -> SolvedCounterpart:
     counterpart = rewriter.write(polyhedral=True, on_demand=on_demand)
     problem, moves, is_proven = counterpart.problem, list[Floats](), True
-    start = None if counterpart.adds_decisions else start
     logger.info(
         "the counterpart of %r is %s",
         rewriter.perturbation,
         "exact" if counterpart.exact else f"a safe bound, since {counterpart.approximations[0]}",
     )
     is_hurried = not counterpart.exact and control.deadline < math.inf
-    floor = _bound_as_given(rewriter, control, optimizer_for) if is_hurried else -math.inf
+    is_wide, as_given = needs_first_answer(counterpart), None
+    if is_hurried or is_wide:
+        as_given = solve_as_given(rewriter, control, optimizer_for, start)
+    floor = -math.inf if as_given is None else as_given.bound
+    start = None if counterpart.adds_decisions else start
     try:
         if counterpart.on_demand:
             generation = VertexGeneration(counterpart, optimizer_for)
             optimum, moves, is_proven = generation.minimise(control, start)
+        elif is_wide:
+            optimum = minimise_from_first_answer(counterpart, as_given, optimizer_for, control)
         else:
             optimizer = optimizer_for(problem)
             optimum = optimizer.minimise(
@@ -147,18 +157,6 @@ def _minimise(
         f"There is no safe counterpart, since {counterpart.approximations[0]}, and then no "
         "decision is feasible. Use dro.Box or a smaller set, or add continuous slack to the row."
     )
-
-
-def _bound_as_given(rewriter: Rewriter, control: Control, optimizer_for: OptimizerFor) -> float:
-    """A safe counterpart may take all the time, so the unmoved samples give a bound beforehand."""
-    problem, ambiguity = rewriter.problem, rewriter.ambiguity
-    if isinstance(ambiguity, RegionMixture) and any(r.anchor().any() for r in ambiguity.regions):
-        return -math.inf
-    with contextlib.suppress(DROError):
-        inner = control.inner(max(control.tol, _ROUGH_TOL), _AS_GIVEN_SHARE)
-        found = optimizer_for(problem).minimise(rewriter.divergence, problem.probabilities, inner)
-        return found.bound
-    return -math.inf
 
 
 def _confirm_builder(solved: SolvedCounterpart, control: Control) -> None:
@@ -257,12 +255,6 @@ def _bound_by_smaller_ball(solved: SolvedCounterpart, search: Search) -> None:
                 return
 
 
-def _held_at(problem: Problem, x: Floats) -> Problem:
-    pairs = zip(problem.decisions, x.tolist(), strict=True)
-    rows = [Row(f"the decision {v.name}", v == value) for v, value in pairs if not v.fixed]
-    return replace(problem, rows=rows)
-
-
 def _unmoved(problem: Problem, optimizer: Optimizer, optimum: Optimum, control: Control) -> Optimum:
     """The decision on the samples as given."""
     q = problem.probabilities
@@ -289,7 +281,7 @@ def _own_losses(solved: SolvedCounterpart, unmoved: Optimum, control: Control) -
 def _two_state_value(solved: SolvedCounterpart, shrunk: Shrunk, control: Control) -> float:
     """The decision's loss if each sample is right, or with probability alpha at its worst."""
     own, control = solved.rewriter, control.with_grace().inner(_FIXED_TOL)
-    held = _held_at(own.problem, solved.x)
+    held = held_at(own.problem, solved.x)
     with control.stoppable():
         two_states = shrunk.two_state(own.sites)
         rewriter = Rewriter(held, shrunk, own.divergence, two_states, control=control)

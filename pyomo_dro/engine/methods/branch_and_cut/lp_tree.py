@@ -32,7 +32,7 @@ class LpTree(Tree):
     ) -> None:
         super().__init__(search, master, settled, _PATIENCE)
         self.solve_lp = solve_lp
-        self.slopes = np.zeros(len(self.columns))  # the integers' reduced costs in the latest node
+        self.slopes: Floats = np.zeros(len(self.columns))  # the latest reduced costs
         self.reserve = _RESERVE * search.control.seconds_left
 
     def evaluate(self, search: Search, rounded: IntegerPoint) -> None:

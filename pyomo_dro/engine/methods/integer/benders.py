@@ -28,13 +28,14 @@ from pyomo_dro.engine.methods.stabilisation.stabilisers import in_out
 from pyomo_dro.engine.methods.starts import first_trial, spread_sample
 from pyomo_dro.engine.oracles.component import UnboundedRecourse
 from pyomo_dro.engine.oracles.outputs import Oracles
+from pyomo_dro.errors import LimitError
 from pyomo_dro.matrices import Bounds
 
 _RELAXATION_TOL = 1e-4  # a relaxation's further digits do not help the tree
 _FIRST_GAP = 0.1  # a MILP's rounding heuristics come this close at once
-_PATIENCE = (
-    50  # with others, evaluations that leave the gap open, before the extensive form is tried
-)
+# Evaluations of integer recourse that leave the gap open, before the extensive form is tried.
+_PATIENCE = 50
+_MOST_INTEGER_SCENARIOS = 100_000  # the smallest MILPs then take over a minute for each decision
 _LOOSEST = 0.02  # uncoupled parts that miss more of the value leave too much to single cuts
 # On a commitment master, these two halved HiGHS's time: it spends most of it in sub-MIPs.
 _MASTER_OPTIONS = {"mip_allow_restart": False, "mip_heuristic_run_root_reduced_cost": False}
@@ -51,6 +52,7 @@ class IntegerBenders:
         self.integer_cuts = IntegerRecourseCuts(self.master, self.oracles)
 
     def run(self, search: Search, start: Floats | None) -> None:
+        self._check_size()
         assert isinstance(self.master.backend, LinearProgram)
         self.master.backend.set_options(**_MASTER_OPTIONS)
         tree = BranchAndCut(self.master, self._settle, self._depth, self.benders.solve_master)
@@ -72,6 +74,15 @@ class IntegerBenders:
         is_enumerable = program.is_binary.all() and program.dimension <= MOST_ENUMERATED
         patience = _PATIENCE if program.has_integer_recourse and not is_enumerable else math.inf
         tree.run(search, centre, leeway, name=Method.BRANCH_AND_CUT, patience=patience)
+
+    def _check_size(self) -> None:
+        if self.program.has_integer_recourse and self.program.size > _MOST_INTEGER_SCENARIOS:
+            raise LimitError(
+                f"The recourse is integer, so each decision takes a MILP in every one of "
+                f"{self.program.size:,} scenarios; the limit is {_MOST_INTEGER_SCENARIOS:,}. Solve "
+                "on fewer samples and judge the decision on all with dro.evaluate, or make the "
+                "recourse continuous."
+            )
 
     @property
     def _depth(self) -> int:
