@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
-from numbers import Integral
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -15,13 +13,6 @@ from pyomo_dro.errors import OptionError
 
 # A table, or a table for each Param, by the Param or its name.
 SampleData: TypeAlias = pd.DataFrame | ArrayLike | Mapping[Any, pd.DataFrame | ArrayLike]
-
-
-def whole_number(value: object, name: str, low: int, high: float = math.inf) -> int:
-    if isinstance(value, Integral) and not isinstance(value, bool) and low <= int(value) <= high:
-        return int(value)
-    limits = f"at least {low}" if high == math.inf else f"from {low} to {high}"
-    raise OptionError(f"{name} must be a whole number, {limits}, not {value!r}.")
 
 
 def one_or_more(given: Any, name: str) -> list[Any]:

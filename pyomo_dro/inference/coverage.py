@@ -16,15 +16,16 @@ from pyomo_dro.arrays import Ints, positions_by_group
 from pyomo_dro.control import Control
 from pyomo_dro.display import Result
 from pyomo_dro.errors import InfeasibleError, OptionError, UnboundedError, UnsupportedError
-from pyomo_dro.inference.arguments import SampleData, one_or_more, whole_number
+from pyomo_dro.inference.arguments import SampleData, one_or_more
 from pyomo_dro.inference.calibration.chance import ChanceEnds
 from pyomo_dro.inference.fitting import Fitter, subject_of
 from pyomo_dro.inference.interval import IntervalRecipe, family_for
 from pyomo_dro.inference.means.bounds import tail_of
 from pyomo_dro.inference.parallel import run_jobs
 from pyomo_dro.inference.solving import DEFAULT_TOL, ProblemSolver, check_time, stop
+from pyomo_dro.options import number_within, whole_number
 from pyomo_dro.scenarios.problem import Problem
-from pyomo_dro.sets.ball import Divergence, number_within
+from pyomo_dro.sets.ball import Divergence
 from pyomo_dro.sets.divergences import EmpiricalLikelihood, checked_divergence
 from pyomo_dro.solvers.call import SolverChoice, public_call
 

@@ -29,12 +29,13 @@ from pyomo_dro.inference.scoring.reliability import reliability_notes, reliabili
 from pyomo_dro.inference.scoring.scores import Scorer, summarise
 from pyomo_dro.inference.scoring.tied_recourse import Score
 from pyomo_dro.inference.solving import ProblemSolver
+from pyomo_dro.options import number_within
 from pyomo_dro.scenarios.declaration import record_of
 from pyomo_dro.scenarios.describe import describe
+from pyomo_dro.scenarios.features import unused_features
 from pyomo_dro.scenarios.multistage.describe import is_multistage
 from pyomo_dro.scenarios.problem import Model, Problem
 from pyomo_dro.scenarios.risk import with_threshold
-from pyomo_dro.sets.ball import number_within
 from pyomo_dro.sets.divergences import EmpiricalLikelihood
 from pyomo_dro.sets.risk import Risk, measure_of
 from pyomo_dro.solvers.answers.names import Name
@@ -82,6 +83,7 @@ class Performance(Result):
     # By the name of each chance constraint, the share of the samples in which it can be met
     reliability: Reliability | None = None
     chance_constraints: pd.DataFrame | None = None  # the same, with its interval
+    remarks: tuple[str, ...] = ()  # on features that were not used
     _solved: SolvedModel | None = None
 
     @property
@@ -153,7 +155,7 @@ class Performance(Result):
                 "level is the constraint's left-hand side under the best recourse. margin is how "
                 "far its limit could be tightened before no recourse meets it."
             )
-        return notes
+        return [*notes, *self.remarks]
 
     def to_frame(self) -> pd.DataFrame:
         return self.outcomes.to_frame().assign(probability=self.probabilities.to_numpy())
@@ -230,6 +232,7 @@ def evaluate(
         risk=problem.risk,
         reliability=reliability,
         chance_constraints=chances,
+        remarks=unused_features(model),
         _solved=solved,
     )
 
@@ -326,6 +329,7 @@ def optimality_gap(
             ends = IntervalEnds(Fitter(full, found.influence), ball, block_length)
         if stop.reason:
             ends = UnfinishedEnds(full, control, block_length, found.influence)
+    caveats = ends.fitter.caveats if isinstance(ends, IntervalEnds) else ()
     return OptimalityGap(
         lower=max(0.0, -ends.upper(miss)),
         upper=max(0.0, -ends.lower(miss)),
@@ -334,6 +338,6 @@ def optimality_gap(
         in_sample=samples is None,
         block_length=ends.calibration.block_length,
         violated=tuple(_violated(problem, found)),
-        caveats=ends.fitter.caveats if isinstance(ends, IntervalEnds) else (),
+        caveats=(*caveats, *unused_features(model)),
         finished=stop.reason is None,
     )

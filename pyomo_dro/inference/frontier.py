@@ -22,10 +22,11 @@ from pyomo_dro.inference.scoring.scores import Scorer, summarise
 from pyomo_dro.inference.scoring.tied_recourse import Score
 from pyomo_dro.inference.solving import DEFAULT_TOL, ProblemSolver, stop
 from pyomo_dro.inference.sweep import SizeGrid, plan_sweep, unsolvable
+from pyomo_dro.options import number_within
 from pyomo_dro.scenarios.describe import describe
 from pyomo_dro.scenarios.features import Given
 from pyomo_dro.scenarios.problem import Model, Problem
-from pyomo_dro.sets.ball import Divergence, number_within
+from pyomo_dro.sets.ball import Divergence
 from pyomo_dro.sets.perturbations import Perturbation
 from pyomo_dro.solvers.call import SolverChoice, public_call
 from pyomo_dro.solvers.features.conditioning import conditioned

@@ -14,7 +14,6 @@ from pyomo_dro.inference.calibration.extreme_optima import End, Proof
 from pyomo_dro.inference.calibration.unfinished import FULL_SHARE, UNFINISHED, UnfinishedEnds
 from pyomo_dro.inference.fitting import subject_of
 from pyomo_dro.inference.means.bounds import (
-    FEW,
     in_sense,
     rho_of,
     sample_size_of,
@@ -27,6 +26,7 @@ from pyomo_dro.scenarios.features import unused_features
 from pyomo_dro.scenarios.problem import Model, Problem
 from pyomo_dro.sets.ball import Divergence
 from pyomo_dro.sets.divergences import EmpiricalLikelihood, checked_divergence
+from pyomo_dro.sets.mean_bounds import FEW
 from pyomo_dro.sets.perturbations import Perturbation
 from pyomo_dro.solvers.call import SolverChoice, public_call
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterable, Sequence
-from numbers import Integral
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from pyomo_dro.errors import OptionError
+from pyomo_dro.options import check_jobs
 from pyomo_dro.solvers.progress import QUIET_SECONDS, is_watched
 
 if TYPE_CHECKING:
@@ -27,8 +27,8 @@ def run_jobs(
     """The results in order. With neither `n_jobs` nor `client`, joblib's own settings apply."""
     import joblib
 
-    if n_jobs is not None and (not isinstance(n_jobs, Integral) or n_jobs == 0):
-        raise OptionError(f"n_jobs must be a number of workers, or -1 for all, not {n_jobs!r}.")
+    if n_jobs is not None:
+        check_jobs(n_jobs)
     backend: Any = contextlib.nullcontext()
     if client is not None:
         if not hasattr(client, "scheduler_info"):

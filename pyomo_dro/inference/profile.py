@@ -21,6 +21,7 @@ from pyomo_dro.inference.interval import family_for
 from pyomo_dro.inference.means.bounds import rho_of, sample_size_of, sampling_error
 from pyomo_dro.inference.means.likelihood import least_rho, scalar_profile, vector_profile
 from pyomo_dro.inference.solving import ProblemSolver
+from pyomo_dro.scenarios.features import unused_features
 from pyomo_dro.sets.ball import Divergence
 from pyomo_dro.sets.divergences import EmpiricalLikelihood, checked_divergence
 from pyomo_dro.solvers.call import SolverChoice, public_call
@@ -109,7 +110,8 @@ def profile(
         thetas = None if theta is None else _finite(theta, "theta", 0, 1)
         with public_call(tol=tol, time_limit=time_limit, tee=tee) as control:
             subject = subject_of(model, solver, control)
-            return _of_optimum(subject.solver, thetas, family.with_rho(0), block_length)
+            found = _of_optimum(subject.solver, thetas, family.with_rho(0), block_length)
+        return replace(found, caveats=(*found.caveats, *unused_features(model)))
     if block_length not in (None, 1):
         raise OptionError(
             "The test of a plain mean is for independent samples, so block_length does not apply. "

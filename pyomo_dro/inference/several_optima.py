@@ -8,10 +8,10 @@ import math
 import numpy as np
 
 from pyomo_dro.errors import InfeasibleError, UnboundedError
-from pyomo_dro.inference.arguments import whole_number
 from pyomo_dro.inference.calibration.extreme_optima import scattered
 from pyomo_dro.inference.fitting import Fitter, subject_of
 from pyomo_dro.inference.means.bounds import rho_of, tail_of
+from pyomo_dro.options import whole_number
 from pyomo_dro.scenarios.problem import Model
 from pyomo_dro.solvers.call import SolverChoice, public_call
 

@@ -16,8 +16,9 @@ from pyomo_dro.inference.arguments import one_or_more
 from pyomo_dro.inference.fitting import is_costly
 from pyomo_dro.inference.means.bounds import sampling_error
 from pyomo_dro.inference.solving import DEFAULT_TOL, ProblemSolver
+from pyomo_dro.options import number_within
 from pyomo_dro.scenarios.problem import Model, Problem
-from pyomo_dro.sets.ball import Divergence, number_within
+from pyomo_dro.sets.ball import Divergence
 from pyomo_dro.sets.divergences import ChiSquare, CVaR, checked_divergence
 from pyomo_dro.sets.perturbations import Perturbation, checked_perturbation
 from pyomo_dro.solvers.solve import applied_sets

@@ -23,7 +23,6 @@ from pyomo_dro.errors import (
     UnboundedError,
     UnsupportedError,
 )
-from pyomo_dro.inference.arguments import whole_number
 from pyomo_dro.inference.folds import (
     Fold,
     check_time_order,
@@ -41,11 +40,12 @@ from pyomo_dro.inference.scoring.scores import Scorer, no_recourse, summarise
 from pyomo_dro.inference.scoring.tied_recourse import Score
 from pyomo_dro.inference.solving import DEFAULT_TOL, ProblemSolver
 from pyomo_dro.inference.sweep import COARSE, SizeGrid, Sweep, plan_sweep, unsolvable
+from pyomo_dro.options import number_within, whole_number
 from pyomo_dro.scenarios.describe import describe
 from pyomo_dro.scenarios.features import features_of
 from pyomo_dro.scenarios.multistage.describe import describe_horizon, is_multistage
 from pyomo_dro.scenarios.problem import Model, Problem
-from pyomo_dro.sets.ball import Divergence, number_within
+from pyomo_dro.sets.ball import Divergence
 from pyomo_dro.sets.perturbations import Perturbation
 from pyomo_dro.solvers.call import SolverChoice, public_call
 from pyomo_dro.solvers.features.conditioning import learn_neighbours, reweighted

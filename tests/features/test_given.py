@@ -186,3 +186,18 @@ def test_a_transformation_says_that_it_leaves_the_features_out(name, caplog):
     assert "features" not in caplog.text
     pyo.TransformationFactory(name).apply_to(shop())
     assert "The features are not used" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda m: dro.evaluate(m, decision={"order": 9}),
+        lambda m: dro.compare(m, {"low": {"order": 3}, "high": {"order": 9}}),
+        lambda m: dro.optimality_gap(m, decision={"order": 9}),
+        lambda m: dro.profile(m, 12.0),
+    ],
+)
+def test_a_result_for_one_decision_says_that_it_leaves_the_features_out(call):
+    note = "The features are not used"
+    assert note in call(shop()).summary()
+    assert note not in call(models.one_scenario(demand=DEMAND)).summary()

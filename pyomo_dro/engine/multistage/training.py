@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from statistics import NormalDist
 from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -21,6 +20,7 @@ from pyomo_dro.engine.multistage.sddp import MOST_SWEEP_SOLVES, Sddp, offer
 from pyomo_dro.engine.multistage.stage import Cut
 from pyomo_dro.engine.multistage.upper_bounds import inner_bound, simulated_loss
 from pyomo_dro.errors import InfeasibleError, SolverError, UnboundedError
+from pyomo_dro.sets.mean_bounds import upper_bound
 
 Evidence: TypeAlias = Literal["proven", "statistical", "estimated"]
 Cuts: TypeAlias = dict[int, list[Cut]]  # by node
@@ -38,6 +38,7 @@ _PASSES_APART = 25  # that each worker makes before the cuts are shared
 class Estimate(NamedTuple):
     mean: float
     error: float
+    limit: float = math.inf  # above the true mean, with `CONFIDENCE`
 
 
 @dataclass
@@ -142,10 +143,8 @@ def _assess(sddp: Sddp, search: Search, is_swept: bool) -> Trained:
     x = np.concatenate([choice.point for choice in first])
     value = search.value
     evidence: Evidence = "proven"
-    if worst and not is_robust and not search.is_closed:
-        limit = worst.mean + NormalDist().inv_cdf(CONFIDENCE) * worst.error
-        if limit < value:
-            value, evidence = max(limit, search.bound), "statistical"
+    if worst and not is_robust and not search.is_closed and worst.limit < value:
+        value, evidence = max(worst.limit, search.bound), "statistical"
     if value == math.inf and worst:
         value, evidence = max(worst.mean, search.bound), "estimated"
     if value == math.inf:
@@ -185,9 +184,13 @@ def _estimate(sddp: Sddp, search: Search, solves: float, *, worst: bool) -> Esti
                 search.raise_bound(sddp.bound(control))
     if not losses:
         return None
-    is_enough = len(losses) >= _FEWEST_PATHS
-    error = float(np.std(losses, ddof=1)) / math.sqrt(len(losses)) if is_enough else math.inf
-    return Estimate(float(np.mean(losses)), error)
+    count, mean = len(losses), float(np.mean(losses))
+    if count < _FEWEST_PATHS:
+        return Estimate(mean, math.inf)
+    limit = upper_bound(
+        np.array(losses), np.full(count, 1 / count), 1 - CONFIDENCE, count, count - 1
+    )
+    return Estimate(mean, float(np.std(losses, ddof=1)) / math.sqrt(count), limit)
 
 
 def cuts_of(sddp: Sddp) -> Cuts:

@@ -15,9 +15,10 @@ from pyomo_dro.arrays import Floats
 from pyomo_dro.errors import InfeasibleError, UnboundedError
 from pyomo_dro.inference.calibration.extreme_optima import MOST_STEPS, End, scattered
 from pyomo_dro.inference.fitting import Fit, Fitter
-from pyomo_dro.inference.means.bounds import spread, supported
+from pyomo_dro.inference.means.bounds import supported
 from pyomo_dro.inference.solving import StalledError
 from pyomo_dro.sets.ball import Divergence
+from pyomo_dro.sets.mean_bounds import spread
 
 SUFFICIENT = 0.3  # Armijo's condition: this share of the gain that the slope promises
 HALVINGS = 5  # of the step, in one line search

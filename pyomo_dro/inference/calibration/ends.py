@@ -7,7 +7,6 @@ from functools import cache, partial
 from typing import Protocol
 
 from pyomo_dro.arrays import Floats
-from pyomo_dro.inference.arguments import whole_number
 from pyomo_dro.inference.calibration.chance import ChanceEnds
 from pyomo_dro.inference.calibration.coupled import CoupledSearch
 from pyomo_dro.inference.calibration.crossfit import CrossFit
@@ -16,6 +15,7 @@ from pyomo_dro.inference.calibration.extreme_optima import AlternatingSearch, En
 from pyomo_dro.inference.fitting import Fit, Fitter
 from pyomo_dro.inference.means.bounds import Calibration, calibrate
 from pyomo_dro.inference.solving import ProblemSolver
+from pyomo_dro.options import whole_number
 from pyomo_dro.sets.ball import Divergence
 
 

@@ -10,27 +10,13 @@ import numpy as np
 
 from pyomo_dro.arrays import Floats
 from pyomo_dro.errors import OptionError
-from pyomo_dro.inference.arguments import whole_number
 from pyomo_dro.inference.means.dependence import TIED, choose_block_length, variance_inflation
+from pyomo_dro.options import number_within, whole_number
 from pyomo_dro.scenarios.problem import Problem
-from pyomo_dro.sets.ball import Divergence, number_within
-from pyomo_dro.sets.divergences import EmpiricalLikelihood
+from pyomo_dro.sets.ball import Divergence
+from pyomo_dro.sets.mean_bounds import spread, upper_bound
 
 SIDES = ("both", "lower", "upper")
-
-# A bound misses when the sample has not yet seen its long tail, and such a sample shows only a
-# little skewness. So the bound moves out by SKEW_ALLOWANCE * skewness / sqrt(n) standard errors,
-# up to FULL_SKEWNESS. Beyond TAIL_SEEN the allowance fades: empirical likelihood then has the tail.
-SKEW_ALLOWANCE = 5.0
-FULL_SKEWNESS = 2.0
-TAIL_SEEN = 3.0
-# Losses of decisions fitted to other weights show the tail as a few spikes, so their allowance
-# neither stops nor fades. With a 20 to 1 penalty on lognormal demand at n = 40, 1.5, 1.75 and 2
-# cover 91.1, 92.0 and 92.5%, and each step widens the interval for a CVaR by 5%.
-REFITTED_SKEW_ALLOWANCE = 1.75
-# Of a margin. An estimate of bias is noisy too, so it never takes all.
-MOST_CREDIT = 0.75
-FEW = 20  # samples
 
 
 @dataclass(frozen=True)
@@ -49,33 +35,16 @@ class Calibration:
         refitted: bool = False,
         credit: float = 0,
     ) -> float:
-        """A value that the true mean exceeds with probability `tail`.
-
-        It is the empirical-likelihood worst case at Student's quantile, which `credit` lowers by
-        that many standard errors.
-        """
-        from scipy.special import stdtrit
-
+        """A value that the true mean exceeds with probability `tail`; see `upper_bound`."""
         losses, weights = supported(losses, weights)
         if self.size <= 1 or np.isinf(losses).any():
             return math.inf
         blocks = self.size / self.block_length
         freedom = (blocks - 1) * (1 if self.block_length == 1 else 1.5)
-        size = self.size / variance_inflation(losses, weights, self.block_length)
-        errors = -float(stdtrit(max(freedom, 1.0), tail))
-        errors -= min(credit, MOST_CREDIT * errors)
-        skew = max(skewness(losses, weights), 0)
-        if refitted:
-            errors += REFITTED_SKEW_ALLOWANCE * skew / math.sqrt(size)
-        else:
-            counted = min(skew, FULL_SKEWNESS) * (TAIL_SEEN / max(skew, TAIL_SEEN)) ** 2
-            errors += SKEW_ALLOWANCE * counted / math.sqrt(size)
-        bound = EmpiricalLikelihood(rho=errors**2).sized(size).worst(losses, weights).value
-        if self.size >= FEW:
-            return bound
-        # Empirical likelihood never passes the worst sample, but the mean of a few often does.
-        error = self.standard_error(losses, weights) * math.sqrt(self.size / (self.size - 1))
-        return max(bound, float(weights @ losses) + errors * error)
+        inflation = variance_inflation(losses, weights, self.block_length)
+        return upper_bound(
+            losses, weights, tail, self.size, freedom, inflation, refitted=refitted, credit=credit
+        )
 
     def lower(
         self,
@@ -146,19 +115,6 @@ def supported(losses: Floats, weights: Floats) -> tuple[Floats, Floats]:
     """Without the scenarios of weight zero, whose losses may be infinite."""
     used = weights > 0
     return (losses, weights) if used.all() else (losses[used], weights[used])
-
-
-def spread(losses: Floats, weights: Floats) -> float:
-    """The standard deviation, for finite losses."""
-    return math.sqrt(weights @ (losses - weights @ losses) ** 2)
-
-
-def skewness(losses: Floats, weights: Floats) -> float:
-    deviation = spread(losses, weights)
-    if deviation == 0:
-        return 0.0
-    scores = (losses - weights @ losses) / deviation
-    return float(weights @ (scores * scores * scores))
 
 
 def in_sense(sense: int, low: float, high: float) -> tuple[float, float]:

@@ -9,8 +9,8 @@ from functools import cache
 import numpy as np
 
 from pyomo_dro.arrays import Floats
-from pyomo_dro.inference.means.bounds import spread
 from pyomo_dro.sets.ball import Divergence
+from pyomo_dro.sets.mean_bounds import spread
 
 LARGEST_RADIUS = 1e6  # times the sample size; a ball that large which falls short always will
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
@@ -26,18 +26,18 @@ from pyomo_dro.inference.scoring.policies import score_policy
 from pyomo_dro.inference.scoring.scores import Scorer, summarise
 from pyomo_dro.inference.scoring.tied_recourse import Score
 from pyomo_dro.inference.solving import ProblemSolver
+from pyomo_dro.options import number_within
 from pyomo_dro.scenarios.describe import describe
+from pyomo_dro.scenarios.features import unused_features
 from pyomo_dro.scenarios.multistage.describe import is_multistage
 from pyomo_dro.scenarios.problem import Model, Problem
-from pyomo_dro.sets.ball import number_within
 from pyomo_dro.solvers.call import SolverChoice, public_call
-from pyomo_dro.solvers.chance.reliability import shares_of
+from pyomo_dro.solvers.chance.reliability import missed_chances, shares_of
 from pyomo_dro.solvers.given import GivenDecision, named_values
 from pyomo_dro.solvers.solution import better_side
 
 _CHANCES = 5  # columns of reliability in a summary
 _TIED = 1e-6  # relative: two solves of one problem differ by this much
-_ROUNDING = 1e-9  # in a sum of probabilities
 
 
 @dataclass(repr=False)
@@ -59,6 +59,7 @@ class Comparison(Result):
     sense: str
     in_sample: bool
     reliability: pd.DataFrame | None = None  # a column for each chance constraint
+    remarks: tuple[str, ...] = ()  # on features that were not used
 
     def title(self) -> str:
         kind = "the model's own" if self.in_sample else "new"
@@ -133,7 +134,7 @@ class Comparison(Result):
             notes.append(
                 "The samples flatter a decision that they chose. Pass samples= that none has seen."
             )
-        return notes
+        return [*notes, *self.remarks]
 
     def to_frame(self) -> pd.DataFrame:
         return self.table
@@ -182,7 +183,10 @@ def compare(
             except DROError as error:
                 error.args = (f"Decision {name!r}: {error}",)
                 raise
-    return comparison_of(problem, scores, confidence, tail, block_length, in_sample=samples is None)
+    found = comparison_of(
+        problem, scores, confidence, tail, block_length, in_sample=samples is None
+    )
+    return replace(found, remarks=unused_features(model))
 
 
 def comparison_of(
@@ -232,6 +236,6 @@ def comparison_of(
 
 def _broken(problem: Problem, score: Score) -> list[str]:
     names = [problem.expectations[k].source.name for k in np.flatnonzero(score.violations)]
-    shares = () if score.holds is None else score.holds @ problem.probabilities
-    pairs = zip(problem.chances, shares, strict=False)
-    return names + [each.name for each, share in pairs if share < each.probability - _ROUNDING]
+    if score.holds is None:
+        return names
+    return names + missed_chances(problem, shares_of(problem, score.holds))

@@ -14,13 +14,14 @@ from pyomo_dro.arrays import Bools, Floats
 from pyomo_dro.engine.interfaces import ScenarioValues
 from pyomo_dro.errors import InfeasibleError, UnboundedError
 from pyomo_dro.expressions.walker import leaves_in
-from pyomo_dro.inference.means.bounds import spread, supported
+from pyomo_dro.inference.means.bounds import supported
 from pyomo_dro.inference.scoring.decisions import decision_vector
 from pyomo_dro.inference.scoring.tied_recourse import Score, TiedRecourse, with_objective
 from pyomo_dro.inference.solving import ProblemSolver
 from pyomo_dro.scenarios.builder.limits import with_written_limits
 from pyomo_dro.scenarios.problem import Problem
 from pyomo_dro.sets.divergences import CVaR
+from pyomo_dro.sets.mean_bounds import spread
 from pyomo_dro.sets.risk import Risk
 from pyomo_dro.solvers.answers.solved import SolvedModel
 from pyomo_dro.solvers.chance.optimizer import ChanceOptimizer

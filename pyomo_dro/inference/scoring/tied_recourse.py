@@ -20,10 +20,10 @@ from pyomo_dro.control import logger
 from pyomo_dro.engine.interfaces import Optimum, ScenarioValues
 from pyomo_dro.errors import InfeasibleError, SolverError, UnboundedError, UnsupportedError
 from pyomo_dro.inference.fitting import any_integer
-from pyomo_dro.inference.means.bounds import spread
 from pyomo_dro.inference.scoring.decisions import NOISE, SLACK
 from pyomo_dro.inference.solving import DEFAULT_TOL, ProblemSolver
 from pyomo_dro.scenarios.problem import Column, Expression, Problem, Row, Template
+from pyomo_dro.sets.mean_bounds import spread
 
 # A limit at the very edge of what the recourse can reach may look infeasible to a solver. These are
 # tried in turn as the room beyond it, relative to the size of the terms.
