@@ -66,6 +66,14 @@ def tied_assets(assets=5):
     return Case(portfolio_model(assets, 0, 1), sampler, 1.0)
 
 
+def close_calls(assets=20, mean=0.25):
+    """At n = 40 each mean is 1.6 standard errors, where halving overstates the bias most."""
+    m = portfolio_model(assets, -1, 1)
+    m.invested.deactivate()
+    sampler = partial(gaussian, "returns", np.full(assets, mean), np.eye(assets), 0.0)
+    return Case(m, sampler, assets * mean)
+
+
 def cash_or_risk():
     """The sample optimum is often cash, whose return does not vary at all."""
     sampler = partial(gaussian, "returns", np.array([0, 0.03]), np.diag([0, 1]), 0.0)
@@ -243,6 +251,8 @@ TUNED = {
     "one_skewed_item": partial(lognormal_newsvendor, 1),
     "cash_or_risk": cash_or_risk,
     "steep_newsvendor": partial(lognormal_newsvendor, 1, 50.0),
+    "heavy_tail": partial(lognormal_newsvendor, 1, 20.0),
+    "close_calls": close_calls,
     "fill_rate": partial(fill_rate, 0.99, stats.lognorm(0.5)),
     "seven_goods": seven_goods,
     "own_binaries": partial(own_binaries, 0.95, stats.gamma(4)),

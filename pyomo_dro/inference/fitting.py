@@ -33,6 +33,7 @@ WIDE, LARGE = 64, 5000
 COARSE, COARSEST = 0.25, 0.5
 ROUNDING = 1e-14  # of a loss that never varies
 FINEST = 1e-9  # relative differences below this are the solvers' rounding
+LEAST_WEIGHT = 1e-3  # of the largest, so that a solver's tolerance of 1e-9 still binds to 1e-6
 
 
 class Fit(NamedTuple):
@@ -145,7 +146,9 @@ class Fitter:
                 "needs them. Leave solver= out, or pass one that gives duals."
             )
         if prices.any():
-            at = self.solver.evaluate(optimum.x, prices)
+            # By duality, recourse that had a weight is already the best at these prices.
+            is_settled = optimum.weights.min() > LEAST_WEIGHT * optimum.weights.max()
+            at = optimum if is_settled else self.solver.evaluate(optimum.x, prices)
             losses = at.losses + prices @ np.where(np.isfinite(at.losses), at.terms, 0.0)
         return losses + (optimum.value - np.dot(*supported(losses, optimum.weights)))
 

@@ -35,8 +35,7 @@ def upper_bound(
     """A value that the true mean of `count` finite losses exceeds with probability `tail`.
 
     The ball is sized by Student's quantile with these degrees of `freedom`, which `credit` lowers
-    by that many standard errors, and by half at most. Dependence multiplies the mean's variance by
-    `inflation`.
+    by that many standard errors. Dependence multiplies the variance of the mean by `inflation`.
     """
     from scipy.special import stdtrit
 

@@ -64,12 +64,17 @@ class Risk:
         excess = losses - threshold
         return threshold + above * np.maximum(excess, 0) + below * np.minimum(excess, 0)
 
-    def threshold(self, losses: Floats, probabilities: Floats) -> float:
-        """The value at risk: the least loss that is exceeded with probability at most `tail`."""
+    def threshold(self, losses: Floats, probabilities: Floats, *, highest: bool = False) -> float:
+        """The value at risk: the least loss that is exceeded with probability at most `tail`.
+
+        If the tail is a whole number of samples, every threshold up to the next loss is as good,
+        and `highest` gives that one.
+        """
         order = np.flatnonzero(probabilities > 0)
         order = order[np.argsort(-losses[order])]
         above = np.cumsum(probabilities[order])
-        place = int(np.searchsorted(above, self.tail * (1 + _MASS_TOL), side="right"))
+        mass = self.tail * (1 - _MASS_TOL if highest else 1 + _MASS_TOL)
+        place = int(np.searchsorted(above, mass, side="right"))
         return float(losses[order[min(place, len(order) - 1)]])
 
     def scores(self, losses: Floats, probabilities: Floats) -> Floats:

@@ -119,6 +119,8 @@ class ThresholdShown:
         start = None if start is None else start[:-1]
         found = self.implicit.minimise(risk, probabilities, control, start=start, among=among)
         threshold, weights, _ = self.risk.under(risk).saddle(found.losses, probabilities)
+        if risk is None:  # of the tied thresholds, new samples exceed this one nearest to `tail`
+            threshold = self.risk.threshold(found.losses, probabilities, highest=True)
         x = np.append(found.x, self.problem.sense * threshold - self._cost(found.x))
         return replace(
             found, x=x, losses=self.risk.adjusted(found.losses, threshold), weights=weights

@@ -17,7 +17,7 @@ from pyomo_dro.engine.oracles.oracle import Oracle
 from pyomo_dro.engine.oracles.shards import Shards
 from pyomo_dro.engine.oracles.simplex import Simplex
 from pyomo_dro.errors import TimeLimitError
-from tests.engine.problems import X_MOST, drawn, program_of
+from tests.engine.problems import X_MOST, TwoStage, drawn, program_of
 
 N = 8
 POINTS = np.array([[0.1, 0.2, 0.1], [1.3, 1.5, 1.4], [1.5, 2.5, 1.9], [X_MOST] * 3])
@@ -46,6 +46,22 @@ class Subject(NamedTuple):
 def problem(shape, is_simple):
     arrays = drawn(N, is_simple=is_simple, **SHAPES[shape])
     return program_of(arrays.model()), np.array([arrays.losses(x) for x in POINTS])
+
+
+def whole_units(cost=2.0, coefficient=1.5, most=3.0):
+    """Whole units cover a shortfall, and a second row limits them."""
+    need = np.random.default_rng(0).uniform(0, 7, N)
+    return TwoStage(
+        c=np.ones(3),
+        q=np.resize([[cost], [0.5]], (N, 1)),
+        W=np.tile([[coefficient], [-1.0]], (N, 1, 1)),
+        T=np.tile([[1.0, 0, 0], [0, 1, 0]], (N, 1, 1)),
+        h=np.c_[need, np.full(N, -1.0)],
+        y_most=np.array([most]),
+        x_integer=np.zeros(3, bool),
+        y_integer=np.ones(1, bool),
+        x_most=np.full(3, X_MOST),
+    )
 
 
 def kinds_in(oracle):
@@ -100,7 +116,8 @@ def subject(request, monkeypatch):
 @pytest.mark.parametrize("solver", oracles.SOLVERS)
 def test_some_shape_suits_each_solver(solver, monkeypatch):
     only(solver, monkeypatch)
-    used = (kinds_in(Oracle(problem(shape, False)[0], LOSS_ALONE)) for shape in SHAPES)
+    programs = [*(problem(shape, False)[0] for shape in SHAPES), program_of(whole_units().model())]
+    used = (kinds_in(Oracle(program, LOSS_ALONE)) for program in programs)
     assert any(solver in kinds for kinds in used), "add a shape that it suits to SHAPES"
 
 
@@ -109,6 +126,16 @@ def test_incomplete_recourse_fails_in_all_some_and_no_scenarios(is_simple):
     counts = np.isinf(problem("incomplete", is_simple)[1]).sum(axis=1)
     assert (counts[0], counts[-1]) == (N, 0)
     assert ((counts > 0) & (counts < N)).any()
+
+
+@pytest.mark.parametrize("cost", [2.0, 0.0, -1.0])
+@pytest.mark.parametrize(("coefficient", "most"), [(1.5, 3.0), (1e3, 1.0), (-0.5, 4.0)])
+def test_a_lone_integer_is_rounded(cost, coefficient, most):
+    arrays = whole_units(cost, coefficient, most)
+    oracle = Oracle(program_of(arrays.model()), LOSS_ALONE)
+    assert kinds_in(oracle) == {oracles.Rounding}
+    for x in POINTS:
+        np.testing.assert_allclose(oracle.evaluate(x, Control()).losses, arrays.losses(x))
 
 
 def evaluations(subject):
