@@ -16,6 +16,7 @@ from pyomo.core.base.indexed_component_slice import IndexedComponent_slice
 
 from pyomo_dro.arrays import Floats
 from pyomo_dro.errors import DataError, ModelError, OptionError
+from pyomo_dro.expressions.relations import differences_of
 from pyomo_dro.garbage import building_to_last
 from pyomo_dro.scenarios.builder.additions import cannot_follow, carry_additions
 from pyomo_dro.scenarios.builder.joining import (
@@ -40,7 +41,7 @@ from pyomo_dro.scenarios.builder.rows import (
     read_rows,
     with_numbers,
 )
-from pyomo_dro.scenarios.builder.skeleton import Skeleton, sides_of, skeleton_of
+from pyomo_dro.scenarios.builder.skeleton import Skeleton, skeleton_of
 from pyomo_dro.scenarios.data.probabilities import check_sample_size, read_probabilities
 from pyomo_dro.scenarios.data.sources import samples_and_probabilities
 from pyomo_dro.scenarios.declaration import record_of
@@ -197,7 +198,7 @@ class Recipe:
         listed = _find(scenarios, self.expectations, Constraint, "expectations=")
         for position, (scenario, rows) in enumerate(zip(scenarios, listed, strict=True)):
             for row in (row for row in rows if row.active):
-                for side, (excess, is_equality) in enumerate(sides_of(row)):
+                for side, (excess, is_equality) in enumerate(differences_of(row)):
                     terms[place_of(row, scenario), side, is_equality][position] = excess
                 row.deactivate()
         return terms

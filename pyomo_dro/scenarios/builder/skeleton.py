@@ -7,18 +7,14 @@ stay as they are written: a `Form` would simplify them differently for different
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from itertools import pairwise
 from typing import Any, TypeAlias
 
 from pyomo.core.base import Var
-from pyomo.core.expr.relational_expr import EqualityExpression
 
 from pyomo_dro.expressions.linear import Terms
-from pyomo_dro.expressions.private import sealed
-from pyomo_dro.expressions.walker import evaluate, is_constant
+from pyomo_dro.expressions.relations import differences_of
 from pyomo_dro.scenarios.builder.joining import Place, place_of
 from pyomo_dro.scenarios.problem import Expression, Row, Variable
 
@@ -51,7 +47,7 @@ class Skeleton:
                 self.add((*part, count, position), argument)
 
     def add_row(self, row: Any) -> None:
-        for side, (excess, is_equality) in enumerate(sides_of(row)):
+        for side, (excess, is_equality) in enumerate(differences_of(row)):
             part = ("row", place_of(row, self._root), side)
             self.shape[part] = is_equality
             self.add(part, excess)
@@ -87,19 +83,6 @@ def skeleton_of(scenario: Any, rows: Iterable[Any], outcome: Expression) -> Skel
     for variable in scenario.component_data_objects(Var):
         skeleton.add_variable(variable)
     return skeleton
-
-
-def sides_of(row: Row) -> list[tuple[Expression, bool]]:
-    """The row as `excess <= 0` or `excess == 0`, once for each finite side."""
-    return [
-        (left - right, isinstance(row.expr, EqualityExpression))
-        for left, right in pairwise(map(sealed, row.expr.args))
-        if not any(side is None or _is_infinite(side) for side in (left, right))
-    ]
-
-
-def _is_infinite(side: Expression) -> bool:
-    return is_constant(side) and math.isinf(evaluate(side, {}))
 
 
 class SkeletonWriter:
