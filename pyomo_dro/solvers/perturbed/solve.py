@@ -13,11 +13,13 @@ from pyomo_dro.control import Control, logger
 from pyomo_dro.engine.interfaces import Optimizer, Optimum, relative_gap
 from pyomo_dro.engine.methods.search import Search
 from pyomo_dro.errors import InfeasibleError, LimitError, UnboundedError, UnsupportedError
+from pyomo_dro.scenarios.convexity import has_integers
 from pyomo_dro.scenarios.problem import Problem
 from pyomo_dro.sets.ball import Divergence, worst_weights
-from pyomo_dro.sets.perturbation_base import Perturbation, RegionMixture, Transport
+from pyomo_dro.sets.perturbation_base import ColumnLimits, Perturbation, RegionMixture, Transport
 from pyomo_dro.sets.perturbations import Shrunk
 from pyomo_dro.sets.risk import measure_of
+from pyomo_dro.solvers.fallback import WithFallback
 from pyomo_dro.solvers.load import load as load_decision
 from pyomo_dro.solvers.perturbed.first_answer import (
     held_at,
@@ -57,6 +59,8 @@ def solve_perturbed(
     """
     searching = replace(control.inner(share=_SEARCH_SHARE), report=control.report)
     rewriter = Rewriter(problem, perturbation, divergence, control=searching)
+    if isinstance(rewriter.ambiguity, ColumnLimits) and not has_integers(problem):
+        rewriter.prefers_smooth = isinstance(optimizer_for(problem), WithFallback)  # the engine
     solved = _minimise(rewriter, searching, optimizer_for, start=start)
     if any(template.confirm for template in rewriter.problem.templates):
         _confirm_builder(solved, control.with_grace())

@@ -33,6 +33,8 @@ from pyomo_dro.transforms.perturbation.worst import slopes_of
 from pyomo_dro.transforms.perturbation.writing import NoBound
 
 _EDGE = 1e-9  # keeps the share below off the ends of its range, where it divides
+# The smooth form stalled on exact fits, and on budgets of 1e5 times a feature's size.
+_CLOSE_FIT, _WIDE_BUDGET = 0.03, 100.0
 
 
 @dataclass
@@ -74,11 +76,13 @@ def squares_of(plan: Plan, limits: ColumnLimits) -> Squares:
 
 
 def column_budget(
-    squares: Squares, limits: Floats, heaviest: Floats, even: bool, duals: DualWriter
+    squares: Squares, limits: Floats, heaviest: Floats, even: bool, duals: DualWriter, smooth: bool
 ) -> tuple[Form, Form]:
     """A first-stage cost and each sample's loss. `heaviest` bounds each sample's probability.
 
     Together the moves can add to the residuals any vector as long as the sum of limit |slope|.
+    `smooth` asks for a smooth loss where that is well conditioned: the engine solves it up to ten
+    times as fast as the polygon of a length.
     """
     reach = duals.above(
         total(duals.magnitude(slope).scaled(limits[k]) for k, slope in squares.slopes.items())
@@ -88,11 +92,12 @@ def column_budget(
         keys = [ONE, *(key for key in squares.residual.terms if key != ONE)]
         table = table_of([heaviest, *(squares.residual.terms.get(key, 0.0) for key in keys)])
         factor = np.asarray(np.linalg.qr(table[:, 1:] * np.sqrt(table[:, :1]), mode="r"))
-        sides = [
-            Form(dict(zip(keys, row, strict=True))).mapped(squeezed) for row in factor.tolist()
-        ]
-        root = duals.above(duals.length(sides) + reach.scaled(float(np.sqrt(heaviest[0]))))
-        return apply("power", [root], 2.0).scaled(squares.weight), squares.rest
+        widest = np.sqrt(heaviest[0]) * limits[list(squares.slopes)].max(initial=0.0)
+        if not (smooth and _has_inner_share(factor, widest)):
+            rows = (dict(zip(keys, row, strict=True)) for row in factor.tolist())
+            length = duals.length([Form(row).mapped(squeezed) for row in rows])
+            root = duals.above(length + reach.scaled(float(np.sqrt(heaviest[0]))))
+            return apply("power", [root], 2.0).scaled(squares.weight), squares.rest
     # By the S-lemma, p (r + u)^2 <= p r^2 / (1 - p s) + u^2 / s, with equality at the best s.
     top = float(heaviest.max())
     share = Form.of(Symbol("share", _EDGE, 1 - _EDGE, shared=True))
@@ -101,3 +106,12 @@ def column_budget(
         squared_over(reach, share).scaled(squares.weight * top),
         squares.rest + squared_over(squares.residual, left).scaled(squares.weight),
     )
+
+
+def _has_inner_share(factor: Floats, widest: float) -> bool:
+    """Not if the features can nearly cancel the response, or are tiny beside their budgets."""
+    response, features = factor[:, 0], factor[:, 1:]
+    basis = np.linalg.qr(features)[0]
+    residual = response - basis @ (basis.T @ response)
+    is_inexact = np.linalg.norm(residual) > _CLOSE_FIT * np.linalg.norm(response)
+    return bool(is_inexact and (widest <= _WIDE_BUDGET * np.linalg.norm(features, axis=0)).all())

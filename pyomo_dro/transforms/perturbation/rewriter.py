@@ -97,6 +97,8 @@ class Rewriter:
     the writing.
     """
 
+    prefers_smooth = False  # for least squares; not every Pyomo solver takes that form
+
     def __init__(
         self,
         problem: Problem,
@@ -365,7 +367,8 @@ class Rewriter:
             writer.approximations.append(Approximation(reason, "the objective", frozenset(moves)))
         even = not self.shifts_weights and heaviest.min() == heaviest.max()
         duals = DualWriter(writer.worst.output, writer.worst.halvings, shared=True)
-        return column_budget(squares, limits.limits, heaviest[layout.members], even, duals)
+        heaviest, smooth = heaviest[layout.members], self.prefers_smooth
+        return column_budget(squares, limits.limits, heaviest, even, duals, smooth)
 
     def _assembled(self, first_stage: FirstStage, cost: Form, templates: list[Template]) -> Problem:
         problem, shares = self.problem, self.scenario_shares

@@ -225,6 +225,21 @@ def test_column_budgets_are_the_square_root_lasso():
     assert solution.outcomes.mean() == pytest.approx(expected, rel=1e-6)
 
 
+@pytest.mark.parametrize("solver", [None, "highs"])
+@pytest.mark.parametrize(("noise", "budget"), [(1, 1.5), (0, 0.3), (1, 1e6)])
+def test_column_budgets_close_on_exact_fits_and_huge_budgets(noise, budget, solver):
+    data = lasso.synthetic(12, 3)
+    data["y"] = noise * data["y"] + (1 - noise) * (1 + 3 * data["x1"])
+    if budget > 100:
+        expected = data["y"].var(ddof=0)  # no feature is worth using
+    elif noise:
+        expected = split_lasso(data, lambda r, size: np.linalg.norm(r) + budget * size) ** 2 / 12
+    else:
+        expected = (3 * budget) ** 2 / 12  # the exact fit, and its penalty
+    solution = dro.solve(lasso.build(data), None, dro.ColumnBudget(budget), solver=solver)
+    assert (solution.status, solution.value) == ("optimal", pytest.approx(expected, rel=1e-5))
+
+
 def test_a_box_for_each_point_is_not_the_lasso():
     data = lasso.synthetic(40, 3)
     box = dro.Box({"point": 0.1})
