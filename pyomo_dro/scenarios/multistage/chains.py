@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from pyomo_dro.arrays import Floats, Ints
-from pyomo_dro.clusters import k_means
+from pyomo_dro.clusters import equal_slices, k_means
 from pyomo_dro.errors import DataError
 from pyomo_dro.scenarios.multistage.horizon import Horizon
 from pyomo_dro.scenarios.stages import Situation
@@ -36,7 +36,7 @@ def situations_of(horizon: Horizon) -> list[Situation]:
         data = horizon.data_at(step, table)
         regime: Ints = before - before.min()  # it lasts while nothing new is seen
         if regimes > 1 and np.ptp(data, axis=0).any():
-            regime = k_means(data / spreads(horizon, step), q, regimes)
+            regime = k_means(data / spreads(horizon, step), q, regimes, equal_slices)
         first, mass = len(situations), np.bincount(regime, q)
         groups = [np.flatnonzero(regime == r) for r in range(len(mass))]
         for r, members in enumerate(groups):
