@@ -15,6 +15,7 @@ from pyomo_dro.engine.oracles.outputs import Oracles
 
 _SMALL_LP = 3000  # nonzeros that HiGHS solves in the time of Benders' first few rounds
 _NONZEROS_PER_DECISION = 250  # Benders needs about one more round for each decision
+_ROBUST_NONZEROS_PER_DECISION = 750  # skewed losses take many weightings, and each is an LP solve
 _NONZEROS_PER_INTEGER_MODEL_DECISION = 1000  # and more where it also has a tree to search
 _SMALL_MILP = 20_000  # nonzeros from which a master with a strong lower bound is quicker
 _FEW_SCENARIOS = 10  # decomposing fewer saves nothing
@@ -157,6 +158,9 @@ def _why_extensive(oracles: Oracles, is_robust: bool) -> str | None:
         is_small = nonzeros < _NONZEROS_PER_INTEGER_MODEL_DECISION * dimension
     else:
         most = _SMALL_LP + _NONZEROS_PER_DECISION * dimension
+        most_if_robust = _ROBUST_NONZEROS_PER_DECISION * max(dimension, 1)
+        if is_robust and most_if_robust <= nonzeros < most:
+            most = most if oracles.convex.traits().is_costly else most_if_robust
         is_small = nonzeros < most or program.size < _FEW_SCENARIOS
     if is_small and nonzeros <= MOST_NONZEROS:
         return f"it has only {nonzeros:,} nonzeros"
