@@ -13,6 +13,7 @@ import numpy as np
 from pyomo_dro.arrays import Bools, Floats, Ints, sums_by_group
 from pyomo_dro.engine.program.program import Batch
 from pyomo_dro.matrices import add_up
+from pyomo_dro.ranges import product_range, rest_of_row
 
 
 class VariableBounds(NamedTuple):
@@ -31,19 +32,22 @@ def variable_bounds(batch: Batch, is_binary: Bools) -> VariableBounds:
     offsets = add_up(constant.row, len(origin), constant.source, constant.weight, batch.values)
     decision_count = np.bincount(decisions.row, minlength=len(origin))
 
-    def all_in_row(holds: Bools) -> Bools:
-        starts_at_zero = batch.bounds.lower[variable] == 0
-        return np.bincount(row, ~(holds & starts_at_zero), len(origin)) == 0
-
-    packs, covers = all_in_row(coef > 0), all_in_row(coef < 0)
+    ends = batch.bounds.where(variable)
+    least, greatest = product_range((coef, coef), ends)
+    # Where each term makes its row tight, with the others at their least or their greatest.
+    limit, needed = (
+        -rest_of_row(terms[None], row, offsets.T, infinity).T / coef[:, None]
+        for terms, infinity in ((least, -np.inf), (greatest, np.inf))
+    )
     loss = batch.entries.where((batch.entries.row == count) & (batch.entries.col > one))
     costs = sums_by_group(loss.col - one - 1, loss.weight, width)
     is_needed_once = (np.bincount(variable, coef < 0, width) == 1) & (costs >= 0)
-    limiting = (decision_count == 0)[row] & (packs[row] | (covers[row] & is_needed_once[variable]))
+    limiting = (decision_count == 0)[row] & ((coef > 0) | is_needed_once[variable])
     most = np.repeat(batch.bounds.upper[:, None], batch.size, axis=1)
-    reach = np.maximum(-offsets[row[limiting]] / coef[limiting, None], 0.0)
+    reach = np.maximum(np.where(coef[:, None] > 0, limit, needed)[limiting], 0.0)
     np.minimum.at(most, variable[limiting], np.broadcast_to(reach, (len(reach), batch.size)))
 
+    packs = np.bincount(row, (coef < 0) | (ends.lower != 0), len(origin)) == 0
     switch = np.full(len(origin), -1)
     switch[decisions.row] = np.where(is_binary[decisions.col], decisions.col, -1)
     is_capacity = packs & (decision_count == 1) & (switch >= 0) & (offsets >= 0).all(axis=1)

@@ -11,12 +11,12 @@ are clustered by their duals at a good decision.
 
 from __future__ import annotations
 
-import warnings
 from dataclasses import replace
 
 import numpy as np
 
 from pyomo_dro.arrays import Floats, Ints
+from pyomo_dro.clusters import far_apart, k_means
 from pyomo_dro.engine.methods.aggregation import Aggregation
 from pyomo_dro.engine.methods.master import Master
 from pyomo_dro.engine.methods.search import Candidate, Search
@@ -105,14 +105,9 @@ def _variable_bound_rows(batch: Batch, program: Program, start: int) -> Rows:
 
 
 def _clusters(table: Floats, weights: Floats, groups: int) -> Ints:
-    from scipy.cluster.vq import kmeans2
-
-    used = weights > 0
-    points, labels = table[np.ptp(table[:, used], axis=1) > 0][:, used].T, np.zeros(len(used), int)
-    if points.size and groups > 1:
-        groups = min(groups, len(np.unique(points, axis=0)))
-        with warnings.catch_warnings(action="ignore"):  # an empty cluster does no harm
-            labels[used] = kmeans2(points, groups, minit="++", rng=0)[1]
+    used, labels = weights > 0, np.zeros(len(weights), int)
+    points = table[np.ptp(table[:, used], axis=1) > 0][:, used].T
+    labels[used] = k_means(points, weights[used], groups, far_apart)
     return labels
 
 
