@@ -14,7 +14,9 @@ import subprocess
 import tempfile
 import textwrap
 import time
-from collections.abc import Mapping
+from bisect import bisect_left
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -23,8 +25,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from pyomo.common import Executable
 from pyomo.common.errors import InfeasibleConstraintException, PyomoException
-from pyomo.core import ConcreteModel, Expr_if, Objective, SOSConstraint, Suffix, Var, inequality
-from pyomo.core.expr import identify_variables
+from pyomo.core import (
+    ConcreteModel,
+    Constraint,
+    Expr_if,
+    Objective,
+    SOSConstraint,
+    Suffix,
+    Var,
+    inequality,
+)
 from pyomo.opt import ReaderFactory, TerminationCondition
 from pyomo.repn.plugins.nl_writer import NLWriter
 
@@ -32,7 +42,9 @@ from pyomo_dro.arrays import Floats
 from pyomo_dro.backends.results import attach_solution, new_results, unsolved
 from pyomo_dro.control import Control, logger
 from pyomo_dro.errors import ModelError, OptionError, SolverError, UnsupportedError
-from pyomo_dro.expressions.walker import evaluate
+from pyomo_dro.expressions.private import given_bounds, set_given_bounds
+from pyomo_dro.expressions.walker import evaluate, free_variables
+from pyomo_dro.expressions.writing import as_bound
 from pyomo_dro.scenarios.declaration import record_of
 
 NAME = "dro.ipopt"
@@ -166,11 +178,11 @@ def _settled(
         return answer, written
     variables = written.variables
     starts = [variable.value for variable in variables]
-    parts = [objective.expr for objective in written.objectives]
-    parts += [row.body for row in written.constraints]
-    parts = [part for part in parts if part.polynomial_degree() not in (0, 1)]
+    parts = [each.expr for each in written.objectives if not _is_linear(each.expr)]
+    curved = bisect_left(written.constraints, True, key=lambda row: _is_linear(row.body))
+    parts += [row.body for row in written.constraints[:curved]]  # an NL file has those first
     # The NL file leaves out a variable whose coefficients are all zero.
-    unused = {id(v): v.value or 0.0 for part in parts for v in identify_variables(part)}
+    unused = {id(v): v.value or 0.0 for v in free_variables(parts)}
 
     def sizes_at(values: list[float]) -> Floats:
         point: Any = unused | {id(v): x or 0.0 for v, x in zip(variables, values, strict=True)}
@@ -195,6 +207,10 @@ def _settled(
     return _IpoptOutput(
         TerminationCondition.maxIterations, "Its scaling never settled.", [], []
     ), written
+
+
+def _is_linear(expr: Any) -> bool:
+    return expr.polynomial_degree() in (0, 1)
 
 
 def _run(
@@ -236,6 +252,32 @@ def _introduce_conditions() -> None:
     NLWriter().write(model, io.StringIO())
 
 
+@contextmanager
+def _simple_rows_as_bounds(model: Any) -> Iterator[None]:
+    """Ipopt has no presolve, and a row such as sold <= demand in each scenario costs it a third.
+
+    Only a counterpart's own rows and variables are touched, and none if duals are asked for.
+    """
+    applied = record_of(model).applied
+    block = applied and applied.block.component("recourse_rows")
+    if block is None or any(each.import_enabled() for each in model.component_objects(Suffix)):
+        yield
+        return
+    own = set(map(id, applied.block.recourse.component_objects(Var)))
+    earlier = []
+    try:
+        for row in list(block.component_data_objects(Constraint, active=True)):
+            if (bounded := as_bound(row.expr)) and id(bounded[0].parent_component()) in own:
+                earlier.append((row, bounded[0], given_bounds(bounded[0])))
+                set_given_bounds(*bounded)
+                row.deactivate()
+        yield
+    finally:
+        for row, variable, bounds in reversed(earlier):
+            row.activate()
+            set_given_bounds(variable, *bounds)
+
+
 def _write(model: Any, path: Path) -> Any:
     _introduce_conditions()
     for ordered_set in model.component_data_objects(SOSConstraint, active=True):
@@ -244,7 +286,7 @@ def _write(model: Any, path: Path) -> Any:
             "solver."
         )
     try:
-        with path.open("w", newline="") as stream:
+        with path.open("w", newline="") as stream, _simple_rows_as_bounds(model):
             written = NLWriter().write(
                 model,
                 stream,

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from math import isfinite
 from typing import Any
 
 from pyomo.common.numeric_types import native_types
 from pyomo.core import expr as functions
 from pyomo.core import value
+from pyomo.core.base.var import VarData
 from pyomo.core.expr.numeric_expr import (
     Expr_ifExpression,
     MaxExpression,
@@ -15,10 +17,11 @@ from pyomo.core.expr.numeric_expr import (
     MonomialTermExpression,
     NPV_Expr_ifExpression,
 )
+from pyomo.core.expr.relational_expr import InequalityExpression
 
 from pyomo_dro.expressions.forms import Atom, Coefficient, Form, Symbol
 from pyomo_dro.expressions.identities import as_quotient
-from pyomo_dro.expressions.private import Expression, Variable, apply_operation
+from pyomo_dro.expressions.private import Expression, Variable, apply_operation, given_bounds
 from pyomo_dro.expressions.walker import Walker, is_constant, leaves_in
 
 _EXTREMES = (MaxExpression, MinExpression)
@@ -73,6 +76,27 @@ def _largest(args: list[Expression]) -> Expression:
         return args[0]
     left, right = _largest(args[::2]), _largest(args[1::2])
     return (left + right + abs(left - right)) / 2
+
+
+def as_bound(relation: Expression) -> tuple[Variable, float | None, float | None] | None:
+    """For `variable <= number` or its reverse: the variable, and bounds that say the same.
+
+    None unless the variable is free and continuous, and the number lies within numeric bounds.
+    """
+    if relation.__class__ is not InequalityExpression:
+        return None
+    low, high = relation.args
+    is_upper = high.__class__ in native_types
+    variable, limit = (low, high) if is_upper else (high, low)
+    if not isinstance(variable, VarData) or variable.fixed or not variable.is_continuous():
+        return None
+    lower, upper = given_bounds(variable)
+    if limit is None or not {type(limit), type(lower), type(upper)} <= native_types:
+        return None
+    least, most = variable.bounds
+    if (least is None or least <= limit) and (most is None or limit <= most) and isfinite(limit):
+        return (variable, lower, limit) if is_upper else (variable, limit, upper)
+    return None
 
 
 class Substitution(Walker):

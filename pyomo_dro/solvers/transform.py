@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from pyomo.common.gc_manager import PauseGC
 from pyomo.core import Block
 
 from pyomo_dro.control import Control, logger
 from pyomo_dro.errors import ModelError
+from pyomo_dro.garbage import building_to_last
 from pyomo_dro.scenarios.declaration import Applied, record_of
 from pyomo_dro.scenarios.describe import describe
 from pyomo_dro.scenarios.features import unused_features
@@ -65,7 +65,7 @@ def refreshed(model: Model, applied: Applied, control: Control) -> Applied:
 def _counterpart(
     model: Model, divergence: Divergence | None, perturbation: Any, control: Control
 ) -> Applied:
-    with PauseGC():
+    with building_to_last():
         if is_multistage(model):
             return nested_counterpart(model, divergence, perturbation, control)
         problem = original = describe(model, live=True)

@@ -14,6 +14,7 @@ from pyomo.common.gc_manager import PauseGC
 from pyomo.common.numeric_types import native_types
 from pyomo.core import ConcreteModel, Constraint, Integers, Var, value
 from pyomo.core.base.constraint import ConstraintData
+from pyomo.core.expr.relational_expr import InequalityExpression
 from pyomo.core.expr.visitor import sizeof_expression
 
 from pyomo_dro.errors import DataError, InfeasibleError, LimitError
@@ -25,7 +26,7 @@ from pyomo_dro.expressions.private import (
     set_given_bounds,
 )
 from pyomo_dro.expressions.relations import holds
-from pyomo_dro.expressions.writing import Substitution
+from pyomo_dro.expressions.writing import Substitution, as_bound
 from pyomo_dro.labels import index_from
 from pyomo_dro.scenarios.declaration import Samples, record_of
 from pyomo_dro.scenarios.first_stage_bounds import ScenarioBound, limiting_copies
@@ -207,6 +208,7 @@ class _ScenarioCopier(Substitution):
         variable_places: list[tuple[Any, tuple[Any, ...]]] = []
         row_places: dict[int, tuple[Any, tuple[Any, ...]]] = {}
         recourse: list[list[Variable]] = []
+        simple = set() if self.root is None else _limits_of_one_variable(template)
         for scenario, data in zip(template.members.tolist(), template.data.tolist(), strict=True):
             self.bodies.clear()
             if has_units:
@@ -222,7 +224,9 @@ class _ScenarioCopier(Substitution):
                     variables.append(self.new_variable(original, component, key))
                 for position, row in enumerate(template.rows):
                     relation = self.walk(row.expr)
-                    if _binds(relation, row):
+                    if position in simple and (bounded := as_bound(relation)):
+                        set_given_bounds(*bounded)
+                    elif _binds(relation, row):
                         if position not in row_places:
                             row_places[position] = self.recourse_rows.place(row, (scenario,))
                         component, index = row_places[position]
@@ -282,6 +286,20 @@ class _ScenarioCopier(Substitution):
             return value(leaf)
         component, index = self.shared.place(leaf, ())
         return self.new_variable(leaf, component, index_from(index))
+
+
+def _limits_of_one_variable(template: Template) -> set[int]:
+    """The positions of a rewrite's rows with a recourse variable alone on one side.
+
+    A solver is quicker with them as bounds. The user's own rows stay, for their names and duals.
+    """
+    own = set(map(id, template.variables))
+    return {
+        position
+        for position, row in enumerate(template.rows)
+        if isinstance(row, Row) and row.expr.__class__ is InequalityExpression
+        if not own.isdisjoint(map(id, row.expr.args))
+    }
 
 
 def _binds(relation: Expression, row: Row) -> bool:

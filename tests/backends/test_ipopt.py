@@ -9,6 +9,7 @@ import pyomo.environ as pyo
 import pytest
 
 import pyomo_dro as dro
+from models import newsvendor
 from pyomo_dro.backends import ipopt
 
 pytestmark = pytest.mark.ipopt
@@ -133,3 +134,19 @@ def test_export_suffixes_do_not_change_the_answer(sense):
     m.priority[m.x] = 1
     assert pyo.check_optimal_termination(solve(m))
     assert (m.x.value, m.y.value, m.dual[m.inside]) == pytest.approx((-1, -1, -sense / 2))
+
+
+@pytest.mark.parametrize("has_duals", [False, True])
+def test_a_counterparts_simple_rows_go_as_bounds_unless_duals_are_wanted(has_duals):
+    data = newsvendor.synthetic(6, 2)
+    data.iloc[0, 0] = 0.0
+    expected, m = dro.solve(newsvendor.build(data), dro.KL()).value, newsvendor.build(data)
+    pyo.TransformationFactory("dro.divergence").apply_to(m, divergence=dro.KL())
+    if has_duals:
+        m.dual = pyo.Suffix(direction=pyo.Suffix.IMPORT)
+    results = solve(m)
+    assert m.dro.objective() == pytest.approx(expected, rel=1e-6)
+    assert results.problem.number_of_constraints == 6 + 12 + 12 * has_duals
+    rows = list(m.dro.recourse_rows.in_demand.values())
+    assert all(row.active and (not has_duals or row in m.dual) for row in rows)
+    assert {variable.bounds for variable in m.dro.recourse.sold.values()} == {(0, None)}
