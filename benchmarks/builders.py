@@ -7,6 +7,7 @@ any extensive form must, would take up to twice as long.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -20,6 +21,7 @@ from benchmarks.targets import KL
 from benchmarks.timing import Answer, Side
 
 SCENARIOS, MOST_RATIO = 1000, 1.5
+_repeated = partial(replace, repeat_seconds=2.0)
 
 
 def _call_each(given: tuple[Callable[[Any], Any], Iterable[Any]]) -> Answer:
@@ -60,8 +62,8 @@ BUILDERS = {
         Case(
             f"{route}-{name}-{SCENARIOS}",
             partial(kind, SCENARIOS),
-            routes.solved(KL, build=declare),
-            [Side(f"the {route}'s own calls", _call_each, calls, baseline=True)],
+            _repeated(routes.solved(KL, build=declare)),
+            [_repeated(Side(f"the {route}'s own calls", _call_each, calls, baseline=True))],
             target=1 / MOST_RATIO,
             judge=routes.worst_case_under(KL),
         )

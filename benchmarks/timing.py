@@ -14,7 +14,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-REPEATS, REPEAT_SECONDS = 3, 0.4  # a quick side runs again, and its best time counts
+REPEATS = 5  # a quick side runs again, and its best time counts
 SETUP_SECONDS = 120.0
 clock = time.perf_counter  # or `cpu_seconds`
 
@@ -45,6 +45,7 @@ class Side:
     baseline: bool = False  # it does another job, so only its time is compared
     once: bool = False  # for a side whose best time would hide what it is there to show
     from_pyomo: bool = True  # False: it starts from bare matrices, or another modelling language
+    repeat_seconds: float = 0.4  # the first run in a forked process also pays for copying memory
 
 
 @dataclass
@@ -113,7 +114,7 @@ def _work(side: Side, instance: Any, cap: float, repeats: int, sender: Any, scra
             seconds = answer.seconds or clock() - start
             signal.setitimer(signal.ITIMER_PROF, 0)
             sender.send(Timing(seconds, answer, peak_mb=_peak_mb(), added_mb=_peak_mb() - base))
-            is_long = answer.seconds is None and time.perf_counter() - first > REPEAT_SECONDS
+            is_long = answer.seconds is None and time.perf_counter() - first > side.repeat_seconds
             if is_long or side.once:
                 break
     except Exception as error:

@@ -47,10 +47,10 @@ def apply_set(model: Model, kind: str, given: Any) -> None:
     else:
         divergence = applied.divergence if applied else None
         perturbation = Box() if given is None else checked_perturbation(given)
-    with public_call() as control:
-        install(model, lambda: _counterpart(model, divergence, perturbation, control))
     for note in unused_features(model):
         logger.warning("%s For one period's, call dro.solve with given=.", note)
+    with public_call() as control:
+        install(model, lambda: _counterpart(model, divergence, perturbation, control))
 
 
 def refreshed(model: Model, applied: Applied, control: Control) -> Applied:
