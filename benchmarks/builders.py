@@ -1,7 +1,7 @@
 """Declaring and solving from a builder or an mpi-sppy creator, beside that function's own calls.
 
-The calls run in a plain loop that keeps no model, on rows that are ready. Keeping the models, as
-any extensive form must, would take up to twice as long.
+The target is against a plain loop that keeps no model, on rows that are ready. The calls take
+longer where the models are kept, as any extensive form must keep them, and that is shown too.
 """
 
 from __future__ import annotations
@@ -28,6 +28,11 @@ def _call_each(given: tuple[Callable[[Any], Any], Iterable[Any]]) -> Answer:
     function, arguments = given
     for argument in arguments:
         function(argument)
+    return Answer()
+
+
+def _keep_each(given: tuple[Callable[[Any], Any], Iterable[Any]]) -> Answer:
+    list(map(*given))
     return Answer()
 
 
@@ -66,6 +71,7 @@ BUILDERS = {
             [_repeated(Side(f"the {route}'s own calls", _call_each, calls, baseline=True))],
             target=1 / MOST_RATIO,
             judge=routes.worst_case_under(KL),
+            others=[_repeated(Side("with the models kept", _keep_each, calls, baseline=True))],
         )
         for name, kind in (
             ("newsvendor", partial(Newsvendor, items=5)),

@@ -50,7 +50,7 @@ class Instance:
 
     def decision(self, model: Any) -> Any:
         return np.array(
-            [v.value for name in self.first_stage for v in model.component(name).values()]
+            [v.value for name in self.first_stage for v in getattr(model, name).values()]
         )
 
     def with_scale(self) -> Self:

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_FEW = 10_000  # objects; the collector scans this many in about a millisecond
+_FEW = 2000  # objects, which the collector scans in well under a millisecond
 _MOST_UNCOUNTED = 1_000_000  # objects, of about 150 MB
 
 _uncounted: Counter[int] = Counter()  # by the number of full collections before them

@@ -15,6 +15,7 @@ from pyomo_dro.backends.pyomo_solver import Answer, Driver
 from pyomo_dro.control import Control
 from pyomo_dro.errors import SolverError
 from pyomo_dro.expressions.linear import LinearRows, ids_of, read_rows
+from pyomo_dro.expressions.private import set_values
 from pyomo_dro.expressions.walker import bounds_of
 from pyomo_dro.matrices import Bounds, Entries, Rows
 from pyomo_dro.scenarios.problem import Model, Variable
@@ -79,7 +80,6 @@ def _solve(read: LinearRows, options: dict[str, Any], control: Control) -> Answe
     is_solved = termination is Termination.OPTIMAL
     if not (is_solved or program.has_point):
         return Answer("time_limit")
-    for variable, value in zip(variables, program.point().tolist(), strict=True):
-        variable.set_value(value, skip_validation=True)
+    set_values(variables, program.point().tolist())
     bound = program.bound if abs(program.bound) < 1e20 else -math.inf
     return Answer("solved" if is_solved else "time_limit", True, bound, value=program.value)

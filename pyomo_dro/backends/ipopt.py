@@ -259,11 +259,12 @@ def _simple_rows_as_bounds(model: Any) -> Iterator[None]:
     Only a counterpart's own rows and variables are touched, and none if duals are asked for.
     """
     applied = record_of(model).applied
-    block = applied and applied.block.component("recourse_rows")
+    counterpart: Any = applied and applied.block
+    block = None if counterpart is None else counterpart.component("recourse_rows")
     if block is None or any(each.import_enabled() for each in model.component_objects(Suffix)):
         yield
         return
-    own = set(map(id, applied.block.recourse.component_objects(Var)))
+    own = set(map(id, counterpart.recourse.component_objects(Var)))
     earlier = []
     try:
         for row in list(block.component_data_objects(Constraint, active=True)):

@@ -15,6 +15,7 @@ from weakref import ref
 from pyomo.core.base.constraint import ConstraintData
 from pyomo.core.base.var import ScalarVar, VarData
 from pyomo.core.expr.numeric_expr import MonomialTermExpression, SumExpression
+from pyomo.core.staleflag import StaleFlagManager
 from pyomo.opt import OptSolver
 
 from pyomo_dro.labels import index_parts
@@ -89,6 +90,14 @@ class SumReader(ABC):
 
 def set_given_bounds(variable: Variable, lower: Expression, upper: Expression) -> None:
     variable._lb, variable._ub = lower, upper
+
+
+def set_values(variables: Iterable[Variable], values: Iterable[float]) -> None:
+    """As `set_value` with no validation, for a solution: none of the variables is stale after."""
+    flag = StaleFlagManager.get_flag(0)
+    for variable, value in zip(variables, values, strict=True):
+        variable._value = value
+        variable._stale = flag
 
 
 def apply_operation(node: Expression, args: Sequence[Any]) -> Any:

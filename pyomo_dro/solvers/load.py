@@ -11,6 +11,7 @@ from pyomo.core.staleflag import StaleFlagManager
 from pyomo_dro.control import Control
 from pyomo_dro.engine.interfaces import Optimizer, Optimum
 from pyomo_dro.errors import ModelError
+from pyomo_dro.expressions.private import set_values
 from pyomo_dro.expressions.walker import bounds_of, evaluate
 from pyomo_dro.scenarios.declaration import record_of
 from pyomo_dro.scenarios.first_stage_bounds import first_stage_columns
@@ -49,8 +50,7 @@ def load(problem: Problem, optimizer: Optimizer, optimum: Optimum, control: Cont
             variable.set_value(None)
     StaleFlagManager.mark_all_as_stale()
     for part in filter(None, (loaded, recourse)):
-        for variable, value in zip(*part, strict=True):
-            variable.set_value(value, skip_validation=True)
+        set_values(*part)
     if record.unjoined is not None:
         return  # such scenarios hold neither kind, and looking would join them
     follow_binaries(problem.model)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -38,6 +38,7 @@ from pyomo_dro.scenarios.builder.rows import (
     is_complete_vector,
     is_number,
     items_of,
+    lent_and_kept,
     read_rows,
     with_numbers,
 )
@@ -129,7 +130,7 @@ class Recipe:
     expectations: list[str]
     uncertain: list[str] | None
     model: Model = None
-    rows: dict[Any, Any] = field(default_factory=dict)  # by the scenario's label
+    rows: Mapping[Any, Any] = field(default_factory=dict)  # by the scenario's label
     averaged: list[tuple[Any, Side]] = field(default_factory=list)  # each with the model's row
     own_rows: list[Any] = field(default_factory=list)  # the Constraints at the top that we wrote
 
@@ -157,10 +158,11 @@ class Recipe:
         return skeleton_of(scenario, rows, objective_of(scenario, label).expr), terms
 
     def assemble(self, samples: Any, probabilities: Any, sample_size: float | None) -> Model:
-        labels, rows = read_rows(samples)
-        _check_rows(labels, rows, self.uncertain)
-        weights = read_probabilities(None, probabilities, labels)
         with building_to_last():
+            labels, rows = read_rows(samples)
+            _check_rows(labels, rows, self.uncertain)
+            weights = read_probabilities(None, probabilities, labels)
+            rows, kept = lent_and_kept(samples, labels, rows)
             scenarios = list(self._make_scenarios(rows, labels.tolist()))
             copies: dict[Place, list[Variable]] = defaultdict(list)
             listed = _find(scenarios, self.first_stage, Var, "first_stage=")
@@ -176,7 +178,7 @@ class Recipe:
         record_of(model).source = replace(
             self,
             model=model,
-            rows=dict(zip(unjoined.declaration.labels, rows, strict=True)),
+            rows=kept,
             averaged=averaged,
             own_rows=[unjoined.links, *(row for row, _ in averaged)],
         )
@@ -186,8 +188,7 @@ class Recipe:
         """Models that are ours to take apart: copies, if the builder hands out ones it keeps."""
         trial = make_scenario(self.build, rows[0], labels[0])
         are_kept = False
-        copies = [with_numbers(row, {}) for row in rows]  # quicker than between the builds
-        for row, label in zip(copies, labels, strict=True):
+        for row, label in zip(rows, labels, strict=True):
             scenario = make_scenario(self.function.call, row, label)
             are_kept |= scenario is trial
             yield without_logic(scenario.clone() if are_kept else scenario, label)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable, Iterable, Iterator, Mapping, ValuesView
+from functools import cached_property
 from numbers import Real
 from typing import Any, TypeAlias
 
@@ -25,6 +26,36 @@ def read_rows(samples: Any) -> tuple[pd.Index, list[Any]]:
     if labels is None or not labels.is_unique or labels.hasnans:
         labels = pd.RangeIndex(len(rows))
     return labels, rows
+
+
+def lent_and_kept(
+    samples: Any, labels: pd.Index, rows: list[Any]
+) -> tuple[list[Any], Mapping[Any, Any]]:
+    """The rows twice over: for a builder, which may change them, and by label, to stay as given."""
+    if isinstance(samples, pd.DataFrame) and set(samples.dtypes) == {np.dtype(float)}:
+        return rows, _FrameRows(samples.copy())
+    return [with_numbers(row, {}) for row in rows], dict(zip(labels.tolist(), rows, strict=True))
+
+
+class _FrameRows(Mapping[Any, Any]):
+    """Made when first read, since a Series takes a twentieth as long as a small scenario."""
+
+    def __init__(self, frame: pd.DataFrame) -> None:
+        self.frame = frame
+
+    @cached_property
+    def _rows(self) -> dict[Any, Any]:
+        labels, rows = read_rows(self.frame)
+        return dict(zip(labels.tolist(), rows, strict=True))
+
+    def __getitem__(self, label: Any) -> Any:
+        return self._rows[label]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._rows)
+
+    def __len__(self) -> int:
+        return len(self.frame)
 
 
 def _split(samples: Any) -> tuple[pd.Index | None, list[Any]]:

@@ -6,8 +6,8 @@ takes twice as long as building them. A solve needs none of that.
 
 from __future__ import annotations
 
-from collections import defaultdict
 from dataclasses import dataclass
+from itertools import pairwise, starmap
 from typing import Any
 
 import numpy as np
@@ -102,7 +102,8 @@ class Unjoined:
         if not known.is_unique:
             return None
         used = known.get_indexer(terms.ids)
-        copied = known.get_indexer(ids_of([copy for copy, _ in self.copies]))
+        twins = [copy for copy, _ in self.copies]
+        copied = known.get_indexer(ids_of(twins))
         constants = np.array(terms.read.constants, float)
         if (
             (np.append(used, copied) < 0).any()
@@ -119,10 +120,12 @@ class Unjoined:
             template.variables = [variables[k] for k in recourse.tolist()]
         problem = self._problem(templates)
         problem.terms_read = terms
-        groups: dict[int, dict[int, Variable]] = defaultdict(dict)
-        for (copy, shared), s in zip(self.copies, owner[copied].tolist(), strict=True):
-            groups[id(shared)][s] = copy
-        return with_bounds_of_copies(problem, groups.values())
+        # The copies of each decision follow each other.
+        changes = np.flatnonzero(np.diff(ids_of([shared for _, shared in self.copies]))) + 1
+        spans = starmap(slice, pairwise([0, *changes.tolist(), len(twins)]))
+        owners = owner[copied].tolist()
+        groups = (dict(zip(owners[span], twins[span], strict=True)) for span in spans)
+        return with_bounds_of_copies(problem, groups)
 
     def _problem(self, templates: list[Template]) -> Problem:
         declaration = self.declaration

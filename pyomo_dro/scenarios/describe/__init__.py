@@ -15,6 +15,7 @@ from typing import Any
 from pyomo.common.gc_manager import PauseGC
 
 from pyomo_dro.errors import ModelError, UnsupportedError
+from pyomo_dro.garbage import building_to_last
 from pyomo_dro.scenarios.contents import read_contents
 from pyomo_dro.scenarios.data.lost_data import recover_data
 from pyomo_dro.scenarios.declaration import Record, Samples, record_of
@@ -63,9 +64,10 @@ def _as_declared(model: Model, record: Record, samples: Any, live: bool) -> Prob
                 "This model writes its scenarios out, so it cannot take other samples. Declare it "
                 "with dro.declare_samples or dro.from_builder."
             )
-    with PauseGC():
-        if record.unjoined is not None and not live and (problem := record.unjoined.describe()):
-            return problem
+    if record.unjoined is not None and not live:
+        with building_to_last():
+            if problem := record.unjoined.describe():
+                return problem
     if isinstance(declaration, Samples):
         declaration, table = with_other_samples(model, declaration, samples)
         params = [column.param for column in table.columns]

@@ -8,7 +8,6 @@ from itertools import compress
 from operator import attrgetter, is_not
 from typing import Any, NamedTuple
 
-from pyomo.common.gc_manager import PauseGC
 from pyomo.core.base import Block, Constraint, Expression, Objective, Param, Var
 
 from pyomo_dro.expressions.private import (
@@ -21,6 +20,7 @@ from pyomo_dro.expressions.private import (
     components_in,
     entries_of,
 )
+from pyomo_dro.garbage import building_to_last
 from pyomo_dro.labels import index_parts
 from pyomo_dro.scenarios.declaration import Record, record_of
 from pyomo_dro.scenarios.problem import Model
@@ -55,7 +55,7 @@ class ModelState:
         self.components: list[Located] = []
         self._items: dict[type, list[Any]] = {kind: [] for kind in _FIELDS} | {Record: [record]}
         self._counterpart = record.applied and record.applied.block
-        with PauseGC():
+        with building_to_last():
             if (unjoined := record.unjoined) is None:
                 self._visit(model, (), (), None)
             else:

@@ -17,6 +17,7 @@ from pyomo.core.expr.visitor import identify_variables, replace_expressions
 from pyomo_dro.arrays import Bools, Floats, Ints
 from pyomo_dro.engine.interfaces import ScenarioValues
 from pyomo_dro.expressions.linear import read_rows
+from pyomo_dro.expressions.private import set_values
 from pyomo_dro.expressions.relations import excesses
 from pyomo_dro.expressions.walker import bounds_of, is_constant, leaves_in, operations_in
 from pyomo_dro.scenarios.problem import Expression, Problem, Variable
@@ -275,8 +276,7 @@ class Copy:
         return np.array([variable.value for variable in self.variables], dtype=float)
 
     def move_to(self, point: Floats) -> None:
-        for variable, number in zip(self.variables, point.tolist(), strict=True):
-            variable.set_value(number, skip_validation=True)
+        set_values(self.variables, point.tolist())
 
     def nudge(self, which: Bools, step: float, seed: int = 0) -> None:
         """Move these variables by unequal amounts of up to `step`, away from their bounds."""

@@ -4,6 +4,7 @@ import copy
 import pickle
 
 import numpy as np
+import pandas as pd
 import pyomo.environ as pyo
 import pytest
 
@@ -99,3 +100,23 @@ def test_half_a_joined_model_is_refused(monkeypatch):
         m.nconstraints()
     with pytest.raises(dro.ModelError, match="interrupted"):
         dro.solve(m)
+
+
+@pytest.mark.parametrize("kind", [pd.DataFrame, np.array, np.ndarray.tolist])
+def test_a_builder_that_spoils_its_row_spoils_nothing_else(kind):
+    numbers = np.array([[4.0, 1.0], [9.0, 1.0], [6.0, 1.0]])
+
+    def build(row):
+        m = pyo.ConcreteModel()
+        m.order, m.sold = pyo.Var(bounds=(0, None)), pyo.Var(bounds=(0, row[0]))
+        m.in_stock = pyo.Constraint(expr=m.sold <= m.order)
+        m.profit = pyo.Objective(expr=4 * m.sold - row[1] * m.order, sense=pyo.maximize)
+        row[0] = 100.0
+        return m
+
+    model = dro.from_builder(build, samples := kind(numbers.copy()), first_stage=["order"])
+    assert np.array_equal(samples, numbers)
+    assert dro.solve(model).value == pytest.approx(4 * 19 / 3 - 9)
+    # This builds each scenario again, from the rows that were kept.
+    moved = dro.solve(model, perturbation=dro.Box([1.0, 0.0]))
+    assert moved.value == pytest.approx(4 * 16 / 3 - 8)
