@@ -37,6 +37,7 @@ from pyomo_dro.solvers.solve import applied_sets
 Sets: TypeAlias = tuple[Divergence | None, Perturbation | None]
 
 NEW_SHARE = 0.1  # of the window, after which the weighting and the size are learnt again
+MISS = 0.025  # of each end of the gain's interval
 SCORED_TOGETHER = 16  # periods that are compiled at once; each decision is scored on them all
 
 
@@ -57,6 +58,7 @@ class Backtest(Result):
         missed: the chance constraints that held less often than they must.
         gain: by how much the mean, or the declared objective, is better than the baseline's.
         standard_error: of the gain, allowing for serial dependence.
+        lower: with `upper`, a 95% interval for the true gain, as in `compare`.
         outcomes: the whole objective in each period, with the best recourse.
         decisions: a column for each first-stage variable.
         promised: the value of the solve behind each decision.
@@ -91,6 +93,8 @@ class Backtest(Result):
     tail: float
     sense: str
     status: str
+    lower: float = -math.inf
+    upper: float = math.inf
     missed: Sequence[str] = ()
     baseline_missed: Sequence[str] = ()
 
@@ -139,9 +143,7 @@ class Backtest(Result):
         gain, error = self.gain, self.standard_error
         if not gain or not math.isfinite(error):
             return []
-        from scipy.special import stdtrit
-
-        is_clear = abs(gain) > stdtrit(len(self.outcomes) - 1, 0.975) * error  # Student's test
+        is_clear = self.lower > 0 or self.upper < 0
         doubt = "that is beyond chance" if is_clear else "that may be chance"
         size, spread = difference_text(gain, error), rounded(error, error)
         if not (self.missed if gain > 0 else self.baseline_missed):
@@ -402,9 +404,11 @@ def _result(replay: _Replay, done: list[_Period], tail: float, status: str) -> B
     with np.errstate(invalid="ignore"):  # both may be infeasible
         gains, weights = supported(scores[1] - scores[0], q)
         gain, error = float(weights @ gains), math.nan
+    ends = -math.inf, math.inf
     if math.isfinite(gain) and len(gains) > 1:
         calibration = Calibration(1 / float(weights @ weights) - 1, choose_block_length(gains))
         error = calibration.standard_error(gains, weights)
+        ends = calibration.lower(gains, weights, MISS), calibration.upper(gains, weights, MISS)
 
     def series(values: object, name: str) -> pd.Series:
         return pd.Series(np.array(values, float) + 0.0, labels, name=name)
@@ -432,6 +436,8 @@ def _result(replay: _Replay, done: list[_Period], tail: float, status: str) -> B
         tail=tail,
         sense="minimise" if sense > 0 else "maximise",
         status=status,
+        lower=ends[0],
+        upper=ends[1],
         missed=missed_chances(problem, shares_of(problem, met[0], q)),
         baseline_missed=missed_chances(problem, shares_of(problem, met[1], q)),
     )

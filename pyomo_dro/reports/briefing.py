@@ -16,6 +16,7 @@ from pyomo_dro.inference.evaluation import Performance
 from pyomo_dro.inference.scoring.comparison import Comparison
 from pyomo_dro.inference.scoring.reliability import reliability_notes
 from pyomo_dro.reports.baseline import ROBUST, against_sample_average
+from pyomo_dro.sets.mean_bounds import spread
 from pyomo_dro.solvers.chance.reliability import fitted_notes
 from pyomo_dro.solvers.multistage.solution import MultistageSolution
 from pyomo_dro.solvers.solution import Solution, better_side, solved_model
@@ -131,7 +132,7 @@ def _average(values: pd.Series, q: Floats) -> str:
     x, q = values.to_numpy()[known], q[known] / q[known].sum()
     mean = float(q @ x)
     # A first-stage cost has no sampling error, and three or four digits match the sums beside it.
-    return rounded(mean, max(float(np.sqrt(q @ (x - mean) ** 2 * (q @ q))), 0.01 * abs(mean)))
+    return rounded(mean, max(spread(x, q) * float(q @ q) ** 0.5, 0.01 * abs(mean)))
 
 
 def caveats(solution: Solution) -> list[str]:

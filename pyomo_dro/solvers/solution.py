@@ -16,6 +16,7 @@ from pyomo_dro.errors import UnsupportedError
 from pyomo_dro.labels import first_few
 from pyomo_dro.scenarios.problem import Problem
 from pyomo_dro.sets.ball import Divergence
+from pyomo_dro.sets.mean_bounds import spread
 from pyomo_dro.sets.perturbations import Perturbation
 from pyomo_dro.sets.risk import Risk
 from pyomo_dro.solvers.chance.reliability import Reliability, fitted_fields, fitted_notes
@@ -172,7 +173,7 @@ class Solution(Result):
         size = self.effective_size or (len(q) if np.allclose(q, q[0]) else math.nan)
         if not np.isfinite(outcomes).all():
             return math.nan
-        return math.sqrt(q @ (outcomes - q @ outcomes) ** 2 / size)
+        return spread(outcomes, q) / math.sqrt(size)
 
     def outlook(self) -> Fact:
         """What to expect, in the digits that the scenarios support."""
@@ -272,8 +273,8 @@ def solution_of(problem: Problem, optimum: Optimum, divergence: Divergence | Non
             threshold, weights, _ = risk.under(divergence).saddle(losses, probabilities)
             value_at_risk = sense * threshold + 0.0
     elif divergence is not None and divergence.smooth and math.isfinite(divergence.r):
-        spread = math.sqrt(divergence.r * float(probabilities @ (losses - mean) ** 2))
-        penalty, remainder = sense * spread, sense * (optimum.value - mean - spread)
+        size = math.sqrt(divergence.r) * spread(losses, probabilities)
+        penalty, remainder = sense * size, sense * (optimum.value - mean - size)
 
     def series(values: Any, name: str) -> pd.Series:
         return pd.Series(values, index=problem.labels, name=name)

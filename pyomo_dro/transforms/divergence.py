@@ -22,6 +22,7 @@ from pyomo_dro.errors import InfeasibleError
 from pyomo_dro.scenarios.problem import Expectation, Expression, Problem, Variable
 from pyomo_dro.scenarios.risk import risk_adjusted
 from pyomo_dro.sets.ball import Divergence, Dual
+from pyomo_dro.sets.mean_bounds import spread
 from pyomo_dro.sets.risk import Risk, RobustRisk
 from pyomo_dro.transforms.bulk_components import add_variables, indexed_rows
 from pyomo_dro.transforms.write_out import Written
@@ -41,10 +42,10 @@ class Scale(NamedTuple):
             return cls()
         values, q = values[used], q[used] / q[used].sum()
         centre = float(q @ values)
-        spread = math.sqrt(q @ (values - centre) ** 2)
-        if spread <= 1e-5 * response + 1e-12 * abs(centre):
-            spread = response or 1e-3 * abs(centre)
-        return cls(centre, spread or 1.0)
+        size = spread(values, q)
+        if size <= 1e-5 * response + 1e-12 * abs(centre):
+            size = response or 1e-3 * abs(centre)
+        return cls(centre, size or 1.0)
 
 
 class Readout(ScalarExpression):

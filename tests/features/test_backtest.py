@@ -79,6 +79,7 @@ def test_features_decide_each_period_as_a_solve_would():
         alone = dro.solve(past, dro.KL(), given=KINDS.iloc[period])
         assert found.promised[period] == pytest.approx(alone.value, rel=1e-5)
     assert found.gain > 2 * found.standard_error > 0
+    assert 0 < found.lower < found.gain < found.upper
 
 
 def test_a_declared_risk_is_scored_on_the_outcomes():

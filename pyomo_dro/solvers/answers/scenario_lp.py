@@ -14,6 +14,7 @@ from pyomo_dro.backends.highs import LinearProgram
 from pyomo_dro.backends.interface import Termination
 from pyomo_dro.control import Control
 from pyomo_dro.errors import SolverError
+from pyomo_dro.expressions.forms import rows_of
 from pyomo_dro.expressions.linear import read_rows
 from pyomo_dro.expressions.walker import (
     Columns,
@@ -41,7 +42,7 @@ def scenario_duals(
     size, height, width = len(template.members), len(template.rows), len(template.variables)
 
     def table(numbers: list[Value]) -> Floats:
-        return np.array([np.broadcast_to(x, size) for x in numbers], float).reshape(-1, size)
+        return rows_of(numbers) + np.zeros(size)
 
     read = read_rows(template.rows, [loss], values)
     row, variables, coefs = read.row_of_term.tolist(), list(read.variables), list(read.coefs)

@@ -13,10 +13,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from pyomo_dro.arrays import Bools, Floats, Ints
+from pyomo_dro.arrays import Bools, Floats, Ints, positions_by_group
 from pyomo_dro.errors import ModelError
 from pyomo_dro.expressions.curvature import Prover
-from pyomo_dro.expressions.forms import Symbol
+from pyomo_dro.expressions.forms import Symbol, table_of
 from pyomo_dro.expressions.private import given_bounds
 from pyomo_dro.expressions.reading import FormReader
 from pyomo_dro.expressions.relations import excesses_of
@@ -137,10 +137,7 @@ class _Ranges:
                     if not params.isdisjoint(map(id, leaves_in([bound]))):
                         own[k] = domain_of(variable)[end]
                         hard = [*hard, variable - bound if end else bound - variable]
-        self.bounds = [
-            np.array([np.broadcast_to(x, size) for x in own]).reshape(-1, size).T
-            for own in (lowers, uppers)
-        ]
+        self.bounds = [np.zeros((size, 1)) + table_of(own) for own in (lowers, uppers)]
         self.starts = np.cumsum([len(hard), *map(len, sides)])
         outputs = [problem.sense * template.outcome, *template.terms]
         exprs = [*hard, *(side for own in sides for side in own), *outputs]
@@ -175,10 +172,9 @@ class _Ranges:
         self.falls[arrays.col[~self.is_hard & (self.coefs[0] < 0).any(axis=0)]] = False
         self.mate = np.full(len(arrays.row), -1)
         waiting: dict[tuple[bytes, bytes], tuple[Ints, Ints]] = {}
-        order = np.argsort(arrays.col, kind="stable")
-        edges = np.searchsorted(arrays.col[order], np.arange(arrays.width + 1))
+        terms_of = positions_by_group(arrays.col, arrays.width)
         for column in np.flatnonzero(is_free & ~self.integer):
-            own = order[edges[column] : edges[column + 1]]
+            own = terms_of[column]
             hard, soft = own[self.is_hard[own]], own[~self.is_hard[own]]
             rows, coefs = arrays.row[hard].tobytes(), self.coefs[0][:, hard]
             other = waiting.pop((rows, (0.0 - coefs).tobytes()), None)
