@@ -43,7 +43,7 @@ def equal_slices(centred: Floats, count: int) -> Ints:
 def far_apart(centred: Floats, count: int) -> Ints:
     """k-means++ (Arthur and Vassilvitskii, 2007), for tight clusters in many dimensions."""
     rng, size = np.random.default_rng(0), len(centred)
-    seeds, distances = [rng.integers(size)], np.full(size, np.inf)
+    seeds, distances = [int(rng.integers(size))], np.full(size, np.inf)
     while len(seeds) < count:
         distances = np.minimum(distances, ((centred - centred[seeds[-1]]) ** 2).sum(axis=1))
         if not distances.any():
