@@ -199,6 +199,20 @@ class Master:
         finally:
             self.backend.set_options(objective_bound=math.inf)
 
+    @contextmanager
+    def without_optimality_cuts(self) -> Iterator[None]:
+        """For solves that add no rows, while other rows hold t up."""
+        assert isinstance(self.backend, LinearProgram)
+        chosen = self.kinds == OPTIMALITY
+        rows, scales = self._rows_of(_CUT)[chosen], self._cuts[: self._cut_count, -1][chosen]
+        free = Bounds.free(len(rows))
+        try:
+            self.backend.set_limits(rows, free)
+            yield
+        finally:
+            limits = self.limits[chosen] * scales / self.unit
+            self.backend.set_limits(rows, Bounds(free.lower, limits))
+
     def reduced_costs(self, columns: Ints) -> Floats:
         assert isinstance(self.backend, LinearProgram)
         return self.backend.reduced_costs(columns) * self.unit

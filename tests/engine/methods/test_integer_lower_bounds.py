@@ -9,6 +9,7 @@ import pytest
 import pyomo_dro as dro
 from pyomo_dro.control import Control
 from pyomo_dro.engine.engine import Engine
+from pyomo_dro.engine.methods.branch_and_cut import lp_tree
 from pyomo_dro.engine.methods.choice import LowerBound, Method
 from tests.engine.problems import program_of
 
@@ -53,6 +54,12 @@ def units(seed, sense, ramp=6):
     return dro.declare_samples(m, {"need": need}, first_stage=[m.on])
 
 
+def written_out_loss(model, sense):
+    plain = pyo.TransformationFactory("dro.divergence").create_using(model, divergence=BALL)
+    pyo.SolverFactory("highs").solve(plain, options={"mip_rel_gap": 1e-8})
+    return sense * pyo.value(next(plain.component_data_objects(pyo.Objective, active=True)))
+
+
 CASES = {
     "sites": (sites, LowerBound.GROUP_MEANS),
     "whole loads": (lambda *a: sites(*a, pyo.NonNegativeIntegers), LowerBound.GROUP_MEANS),
@@ -71,12 +78,18 @@ def test_the_optimum_and_the_bound_that_ran(name, seed, sense, caplog):
     assert (found.method, found.status) == (Method.BRANCH_AND_CUT, "optimal")
     assert kind in [line for line in caplog.messages if "the master gets" in line][-1]
 
-    plain = pyo.TransformationFactory("dro.divergence").create_using(
-        build(seed, sense), divergence=BALL
-    )
-    pyo.SolverFactory("highs").solve(plain, options={"mip_rel_gap": 1e-8})
-    expected = sense * pyo.value(next(plain.component_data_objects(pyo.Objective, active=True)))
-    assert found.value == pytest.approx(expected, rel=2e-6)
+    assert found.value == pytest.approx(written_out_loss(build(seed, sense), sense), rel=2e-6)
+
+
+@pytest.mark.parametrize(("seed", "sense", "ramp"), [(0, 1, 6), (1, -1, 5), (2, 1, 5)])
+def test_milps_on_the_parts_alone_take_up_the_whole_cuts(seed, sense, ramp, monkeypatch, caplog):
+    monkeypatch.setattr(lp_tree, "_PATIENCE", 0)
+    engine = Engine(program_of(units(seed, sense, ramp)), method=Method.BRANCH_AND_CUT)
+    with caplog.at_level(logging.INFO, "pyomo_dro"):
+        found = engine.minimise(BALL, np.full(N, 1 / N), Control())
+    assert (found.method, found.status) == (Method.BRANCH_AND_CUT, "optimal")
+    assert LowerBound.GROUP_MEANS not in caplog.text
+    assert found.value == pytest.approx(written_out_loss(units(seed, sense, ramp), sense), rel=2e-6)
 
 
 @pytest.mark.parametrize("method", [Method.BRANCH_AND_CUT, Method.EXTENSIVE_FORM])

@@ -45,8 +45,9 @@ class BranchAndCut:
         *,
         name: str = "",
         patience: float = math.inf,
+        parts_suffice: bool = False,
     ) -> None:
-        """The optimum is thought near `centre`. The first MILP may miss its own by `leeway`."""
+        """`MilpTree` explains `centre`, `leeway` and `parts_suffice`."""
         master = self.master
         is_small = len(master.integer) <= _MOST_INTEGERS
         if self.solve_lp and is_small and master.has_objective and not search.is_done:
@@ -56,5 +57,5 @@ class BranchAndCut:
                 return
             logger.info("the tree is slow, so each round now solves the master as a MILP")
         if not search.is_done:
-            by_milp = MilpTree(search, master, self.settled, centre, leeway)
+            by_milp = MilpTree(search, master, self.settled, centre, leeway, parts_suffice)
             close_gap(search, by_milp.points(), by_milp.evaluate, patience=patience, name=name)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from contextlib import nullcontext
 
 import numpy as np
 
@@ -23,13 +24,23 @@ _FARTHEST = 1e9  # of a box around the centre, while the cuts leave the master u
 
 
 class MilpTree(Tree):
-    """The optimum is thought near `centre`. The first MILP may miss its own by `leeway`."""
+    """The optimum is thought near `centre`. The first MILP may miss its own by `leeway`.
+
+    With `parts_suffice`, the MILPs leave out the cuts on the whole loss until a point comes twice.
+    Those cuts are dense and hide the objective from presolve, which doubles a MILP's time.
+    """
 
     def __init__(
-        self, search: Search, master: Master, settled: SettledPoints, centre: Floats, leeway: float
+        self,
+        search: Search,
+        master: Master,
+        settled: SettledPoints,
+        centre: Floats,
+        leeway: float,
+        parts_suffice: bool,
     ) -> None:
         super().__init__(search, master, settled, _MOST_LEAKS)
-        self.centre, self.leeway = centre, leeway
+        self.centre, self.leeway, self.parts_suffice = centre, leeway, parts_suffice
 
     def evaluate(self, search: Search, rounded: IntegerPoint) -> None:
         self.settled.settle_fully(search, rounded)
@@ -41,7 +52,7 @@ class MilpTree(Tree):
             as_milp = master.as_milp(relative_gap=0.8 * search.control.tol)
         else:
             as_milp = master.as_milp(absolute_gap=max(self.leeway, 0.8 * search.allowance))
-        with as_milp:
+        with as_milp, master.without_optimality_cuts() if self.parts_suffice else nullcontext():
             master.point = np.empty(0)
             if self.settled.incumbent is not None:
                 master.backend.suggest(self.columns, self.settled.incumbent)
@@ -55,7 +66,9 @@ class MilpTree(Tree):
         if ending is Termination.STOPPED and not len(self.master.point):
             self.search.control.stop()
         values, incumbent = self._values(node), self.settled.incumbent
-        if point := self._untried_near(values):
+        if self.parts_suffice and self.settled.bounds(np.round(values)):
+            self.nodes.next, self.parts_suffice = node, False
+        elif point := self._untried_near(values):
             self.nodes.next = node
             if np.array_equal(values, np.round(values)):
                 self.idle = 0
@@ -89,6 +102,7 @@ class MilpTree(Tree):
     def _points_while_unbounded(self) -> Iterator[IntegerPoint]:
         """No cut has seen the far side of the optimum yet, so look in ever wider boxes."""
         master, control, reach = self.master, self.search.control, 1.0
+        self.parts_suffice = False
         while reach < _FARTHEST and master.solve(control) is Termination.UNBOUNDED:
             reach = 1.5 * master.solve_near(self.centre, reach, control)
             self.estimate = -math.inf

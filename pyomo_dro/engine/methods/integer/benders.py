@@ -73,7 +73,14 @@ class IntegerBenders:
         program, leeway = self.program, _FIRST_GAP * relaxed.scale
         is_enumerable = program.is_binary.all() and program.dimension <= MOST_ENUMERATED
         patience = _PATIENCE if program.has_integer_recourse and not is_enumerable else math.inf
-        tree.run(search, centre, leeway, name=Method.BRANCH_AND_CUT, patience=patience)
+        tree.run(
+            search,
+            centre,
+            leeway,
+            name=Method.BRANCH_AND_CUT,
+            patience=patience,
+            parts_suffice=kind is LowerBound.UNCOUPLED_PARTS and not program.has_integer_recourse,
+        )
 
     def _check_size(self) -> None:
         if self.program.has_integer_recourse and self.program.size > _MOST_INTEGER_SCENARIOS:
