@@ -96,8 +96,11 @@ def set_values(variables: Iterable[Variable], values: Iterable[float]) -> None:
     """As `set_value` with no validation, for a solution: none of the variables is stale after."""
     flag = StaleFlagManager.get_flag(0)
     for variable, value in zip(variables, values, strict=True):
-        variable._value = value
-        variable._stale = flag
+        if variable.__class__ is VarData or variable.__class__ is ScalarVar:
+            variable._value = value
+            variable._stale = flag
+        else:  # a Disjunct's binary, for one, also sets its Boolean
+            variable.set_value(value, skip_validation=True)
 
 
 def apply_operation(node: Expression, args: Sequence[Any]) -> Any:
