@@ -12,13 +12,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from pyomo_dro.arrays import Floats, Ints, sums_by_group
+from pyomo_dro.backends.interface import MASTER_TOLERANCE
+from pyomo_dro.engine.methods.cut_pool import CutPool
 from pyomo_dro.engine.methods.master import Master
 from pyomo_dro.engine.methods.search import Candidate, Search, Task
 from pyomo_dro.engine.methods.worst_case_rows import WorstCaseRows
 from pyomo_dro.engine.oracles.oracle import Evaluation, Oracle
 from pyomo_dro.matrices import Bounds, Entries, Rows
 
-_IDLE_ROUNDS = 3  # a scenario's cut that is slack for longer is dropped
+_MODEL_ERROR = 0.02  # of the gap; a master that may be out by 0.1 takes a tenth more passes
 _MINOR = 0.1  # a cut must remove this share of the allowance, or of the gap, to earn its row
 _MOST_WEIGHTINGS = 6  # that still get new cuts by part; each has a column for every part
 MANY_PARTS = 6  # with fewer, the passes around a decision cost more than their cuts save
@@ -41,58 +43,50 @@ class Aggregation:
         return False
 
     def prune(self) -> None:
-        """Drop rows that the master's optimum has not needed for a while."""
+        """Set aside the rows that the master's optimum does not need."""
+
+    def restore(self) -> bool:
+        """Put back the rows that were set aside, if there are any."""
+        return False
 
 
 class ByScenario(Aggregation):
-    """Multi-cut Benders: theta_i >= each cut of scenario i, and t >= p @ theta for p in the ball.
-
-    The scenarios' cuts hold under any weights, so they outlive the task. The master's last columns
-    are theta.
-    """
+    """Multi-cut Benders: theta_i >= scenario i's cuts, and t >= p @ theta for p in the ball."""
 
     keeps_single_cut = False
 
-    def __init__(self, master: Master, task: Task) -> None:
-        self.master, self.thetas = master, master.t + 1 + np.arange(len(task.among))
-        self.worst_case = WorstCaseRows(master, task, self.thetas, by_scenario=False)
-        self.idle: Ints = np.zeros(len(master.lasting_rows), int)
+    def __init__(self, pool: CutPool, task: Task) -> None:
+        self.pool, self.master = pool, pool.master
+        self.worst_case = WorstCaseRows(pool.master, task, pool.thetas, by_scenario=False)
 
     def add_cuts(self, search: Search, evaluation: Evaluation, found: Candidate | None) -> None:
-        master, x, losses = self.master, evaluation.x, evaluation.losses
-        wanted = np.isfinite(losses)
-        if master.has_objective and len(master.point) and np.array_equal(x, master.decision):
-            wanted &= losses > master.point[self.thetas] + _MINOR * search.allowance
-        scenarios = np.flatnonzero(wanted)
-        slopes = evaluation.jacobian().T[scenarios]
-        row, col = np.nonzero(slopes)
-        entries = Entries.join(
-            Entries.fixed(row, col, slopes[row, col]),
-            Entries.fixed(np.arange(len(scenarios)), self.thetas[scenarios], -1.0),
-        )
-        limits = Bounds(np.full(len(scenarios), -np.inf), slopes @ x - losses[scenarios])
-        master.add_rows(Rows(entries, limits), lasting=True)
-        self.idle = np.append(self.idle, np.zeros(len(scenarios), int))
-        has_new_weights = search.task.risk is not None or not master.has_objective
-        if found is not None and found is search.best and has_new_weights:
+        self.pool.add(evaluation.x, evaluation.losses, evaluation.jacobian())
+        if found is not None and not self.master.has_objective:
+            self.pool.hold(self.pool.highest(found.x)[1])
+            self.worst_case.add(found.worst.weights)
+        elif found is not None and found is search.best and search.task.risk is not None:
             self.worst_case.add(found.worst.weights)
 
     def tighten(self, search: Search) -> bool:
         master = self.master
         if not master.has_objective:
             return False
-        worst, level = search.task.weigh(master.point[self.thetas]), master.value
-        if worst.value - level <= _MINOR * max(search.value - level, search.allowance):
+        thetas, (heights, cuts) = master.point[self.pool.thetas], self.pool.highest(master.decision)
+        losses, level = np.maximum(heights, thetas), master.value
+        worst = search.task.weigh(losses)
+        minor = _MODEL_ERROR * max(search.value - level, search.allowance)
+        if worst.value - level <= minor:
             return False
-        self.worst_case.add(worst.weights)
-        return True
+        seen = max(float(weights @ losses) for weights in self.worst_case.weightings)
+        if lacks_weights := worst.value - seen > minor / 2:
+            self.worst_case.add(worst.weights)
+        return self.pool.hold(cuts[heights > thetas + MASTER_TOLERANCE]) or lacks_weights
 
     def prune(self) -> None:
-        rows = self.master.lasting_rows
-        self.idle = np.where(self.master.backend.duals()[rows] == 0, self.idle + 1, 0)
-        gone = (self.idle > _IDLE_ROUNDS) & self.master.backend.basic_rows()[rows]
-        self.master.delete_rows(rows[gone])
-        self.idle = self.idle[~gone]
+        self.pool.release_slack()
+
+    def restore(self) -> bool:
+        return self.pool.hold(np.arange(len(self.pool.scenarios)))
 
 
 @dataclass

@@ -13,6 +13,7 @@ from pyomo_dro.backends.interface import MASTER_TOLERANCE, Termination
 from pyomo_dro.engine.methods.aggregation import MANY_PARTS, Aggregation, ByPart, ByScenario
 from pyomo_dro.engine.methods.benders import Benders
 from pyomo_dro.engine.methods.choice import Method, has_part_for_each_decision
+from pyomo_dro.engine.methods.cut_pool import CutPool
 from pyomo_dro.engine.methods.extensive import ExtensiveForm
 from pyomo_dro.engine.methods.integer.benders import IntegerBenders
 from pyomo_dro.engine.methods.integer.group_means import Prices
@@ -57,7 +58,7 @@ class MethodRunner:
         if method is Method.EXTENSIVE_FORM:
             self._extensive_form(search, start)
             return
-        lasting = self._multi_cut_master if method is Method.MULTI_CUT else None
+        lasting = self._cut_pool.master if method is Method.MULTI_CUT else None
         benders = Benders(self.oracles, search.task, lasting)
         benders.watch = RunawayWatch(benders, partial(self.has_ray, Method.BENDERS))
         run = {
@@ -164,14 +165,15 @@ class MethodRunner:
         return search.best.x
 
     @cached_property
-    def _multi_cut_master(self) -> Master:
+    def _cut_pool(self) -> CutPool:
         program = self.program
-        return Master.in_highs(
+        master = Master.in_highs(
             program.dimension,
             program.rows.without_constant(program.dimension),
             Bounds.join(program.bounds, Bounds.free(program.size)),
             np.zeros(program.dimension + program.size, bool),
         )
+        return CutPool(master, program.size)
 
     def _good_start(self, benders: Benders, search: Search, start: Floats | None) -> Floats:
         if start is None or not self.program.allows(start):
@@ -179,7 +181,7 @@ class MethodRunner:
         return first_trial(benders, None, search.control) if start is None else start
 
     def _multi_cut(self, benders: Benders, search: Search, start: Floats | None) -> None:
-        benders.aggregation = ByScenario(benders.master, search.task)
+        benders.aggregation = ByScenario(self._cut_pool, search.task)
         is_few = self.program.size < self.program.dimension
         rounds = _MULTI_CUT_ROUNDS_IF_FEW if is_few else _MULTI_CUT_ROUNDS
         start = self._good_start(benders, search, start)
@@ -189,7 +191,8 @@ class MethodRunner:
             )
         if search.best is not None and not search.is_closed:
             with search.finishing():  # the box has hidden the bound so far
-                benders.relax(search)
+                if benders.relax(search) is None and benders.aggregation.restore():
+                    benders.relax(search)
 
     def _by_part(self, benders: Benders, search: Search, start: Floats | None) -> None:
         name = Method.BY_PART

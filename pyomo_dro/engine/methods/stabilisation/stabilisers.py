@@ -5,6 +5,7 @@ Each stabiliser is a generator of trial decisions, which `Benders` evaluates bet
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator
 
@@ -19,7 +20,8 @@ from pyomo_dro.engine.methods.stabilisation.newton import NewtonSteps
 from pyomo_dro.engine.methods.stabilisation.projection import Polyhedron
 from pyomo_dro.matrices import Bounds
 
-_FIRST_RADIUS = 0.02  # of the decision's size: a small box keeps each scenario near its last basis
+_FIRST_RADIUS = 0.005  # of the decision's size: a small box keeps each scenario near its last basis
+_ROUNDS_PER_REPORT = 4  # the bound is outside the box, and takes as long as a round's master
 _WIDEST_RADIUS = 1e6  # of that size; a wider box means that the decision is running away
 
 
@@ -52,20 +54,20 @@ def trust_region(benders: Benders, search: Search, start: Floats) -> Iterator[Fl
     """The master's optimum in a box around the incumbent (Linderoth and Wright, 2003).
 
     The box grows after a step that gains half of what the cuts promised, and shrinks after one
-    that loses as much.
+    that loses as much. Until it first shrinks, it grows faster.
     """
     master, x, decisions = benders.master, start, np.arange(len(start))
     size = float(np.abs(x).max(initial=0.0)) or 1.0
-    radius, promised = _FIRST_RADIUS * size, math.inf
-    while True:
+    radius, promised, has_shrunk = _FIRST_RADIUS * size, math.inf, False
+    for number in itertools.count(1):
         before = search.best
         yield x
         if before is not None and (found := benders.latest.found) is not None:
             achieved, length = (before.value - found.value) / promised, np.abs(x - before.x).max()
             if achieved > 0.5 and length > 0.99 * radius:
-                radius *= 2
+                radius *= 4 if achieved > 0.75 and not has_shrunk else 2
             elif achieved < -0.5:
-                radius = length / 2
+                radius, has_shrunk = length / 2, True
         centre, ending = x if search.best is None else search.best.x, None
         while ending is not Termination.OPTIMAL:
             if radius > _WIDEST_RADIUS * size:
@@ -78,8 +80,10 @@ def trust_region(benders: Benders, search: Search, start: Floats) -> Iterator[Fl
                 else:
                     radius *= 4
         is_flat = search.value - level <= search.allowance
-        if is_flat or search.control.report:
+        if is_flat or (search.control.report and number % _ROUNDS_PER_REPORT == 0):
             vertex = benders.relax(search)
+            if is_flat and vertex is None and benders.aggregation.restore():
+                vertex = benders.relax(search)
             if is_flat and vertex is not None and not search.is_done:
                 # The box hides what is left to gain, so step towards the master's optimum.
                 share = np.clip(3 * search.allowance / (search.value - master.value), 0.1, 1.0)
