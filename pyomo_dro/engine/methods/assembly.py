@@ -3,23 +3,25 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cached_property, partial
+from itertools import takewhile
 
 import numpy as np
 
 from pyomo_dro.arrays import Floats
 from pyomo_dro.backends.interface import MASTER_TOLERANCE, Termination
 from pyomo_dro.engine.methods.aggregation import MANY_PARTS, Aggregation, ByPart, ByScenario
-from pyomo_dro.engine.methods.benders import Benders
-from pyomo_dro.engine.methods.choice import Method, has_part_for_each_decision
+from pyomo_dro.engine.methods.benders import Benders, Stabiliser
+from pyomo_dro.engine.methods.choice import Method, has_part_for_each_decision, suits_multi_cut
 from pyomo_dro.engine.methods.cut_pool import CutPool
 from pyomo_dro.engine.methods.extensive import ExtensiveForm
 from pyomo_dro.engine.methods.integer.benders import IntegerBenders
 from pyomo_dro.engine.methods.integer.group_means import Prices
 from pyomo_dro.engine.methods.kinks.working_set import along_smoothed_optima
 from pyomo_dro.engine.methods.master import Master
-from pyomo_dro.engine.methods.quadratic_start import quadratic_subsample_optimum
+from pyomo_dro.engine.methods.quadratic.interior_point import InteriorPoint
+from pyomo_dro.engine.methods.quadratic.start import quadratic_subsample_optimum
 from pyomo_dro.engine.methods.search import Candidate, Infeasible, Search
 from pyomo_dro.engine.methods.stabilisation.stabilisers import (
     LevelMethod,
@@ -42,6 +44,7 @@ _WARM_STEPS = (0.02, 0.3)  # as shares of each decision's size
 _WARM_ROUNDS = 10  # a backtest's next window takes two on average, and half of the samples more
 _MULTI_CUT_ROUNDS, _MULTI_CUT_ROUNDS_IF_FEW = 300, 50  # few scenarios give few cuts a round
 _MANY_SCENARIOS = 100  # from which pivoting on the way to the optimum costs more than a good start
+_FAR = 0.01  # a gap at which another method's decision is a worse start than a subsample's
 _ROUGH = 1e-4  # a tolerance at which nobody needs the exact vertex, nor a relaxation more digits
 _NEGLIGIBLE_WEIGHT = 1e-5  # the LP's tolerance lets such a scenario keep a poor recourse
 
@@ -57,6 +60,9 @@ class MethodRunner:
     def run(self, method: Method, search: Search, start: Floats | None) -> None:
         if method is Method.EXTENSIVE_FORM:
             self._extensive_form(search, start)
+            return
+        if method is Method.INTERIOR_POINT:
+            self._interior_point(search)
             return
         lasting = self._cut_pool.master if method is Method.MULTI_CUT else None
         benders = Benders(self.oracles, search.task, lasting)
@@ -95,6 +101,15 @@ class MethodRunner:
             elif found := self._evaluated(search, best.x):
                 search.keep(found)
 
+    def _interior_point(self, search: Search) -> None:
+        method = InteriorPoint(self.program)
+        with search.stoppable():
+            method.run(search)
+        if search.best is None and (x := method.guess) is not None:
+            with search.finishing() if search.stopped else search.stoppable():
+                if found := self._evaluated(search, x):
+                    search.keep(found)
+
     def _evaluated(self, search: Search, x: Floats) -> Candidate | None:
         losses = self.oracles.exact.evaluate(x, search.control).losses
         is_feasible = search.task.is_feasible(losses)
@@ -107,6 +122,7 @@ class MethodRunner:
         start: Floats | None,
         rounds: float = math.inf,
         name: str = "",
+        may_turn_costly: bool = False,
     ) -> None:
         first, (lower, upper) = None, benders.master.decision_bounds
         if start is None and self.program.is_quadratic and self.program.size > _MANY_SCENARIOS:
@@ -117,7 +133,10 @@ class MethodRunner:
             benders.visit(search, first)
             search.raise_bound(search.value)
             return
-        benders.descend(search, LevelMethod(start is not None), first, rounds=rounds, name=name)
+        level: Stabiliser = LevelMethod(start is not None)
+        if may_turn_costly and suits_multi_cut(self.oracles) and not self._is_costly():
+            level = partial(self._while_cheap, level)
+        benders.descend(search, level, first, rounds=rounds, name=name)
         if not search.is_closed:
             return
         # At a kink the master's optimum is exact, where the best point is only close.
@@ -127,13 +146,22 @@ class MethodRunner:
         if not self.program.is_linear and isinstance(benders.watch, RunawayWatch):
             benders.watch.check_flat(search)
 
+    def _is_costly(self) -> bool:
+        return self.oracles.convex.traits().is_costly
+
+    def _while_cheap(
+        self, stabiliser: Stabiliser, benders: Benders, search: Search, start: Floats
+    ) -> Iterator[Floats]:
+        """Bunching may give way to an LP for each scenario, and multi-cut Benders then wins."""
+        return takewhile(lambda _: not self._is_costly(), stabiliser(benders, search, start))
+
     def _single_cut(self, benders: Benders, search: Search, start: Floats | None) -> None:
         if start is not None and self.starts_are_near and self._has_many_parts:
             start = self._by_part_near(benders, search, start)
             # Under fixed weights the cuts by part stay exact, so they pay even from a far start.
             self.starts_are_near = search.is_done or search.task.risk is None
         if not search.is_done:
-            self._level(benders, search, start, name=Method.BENDERS)
+            self._level(benders, search, start, name=Method.BENDERS, may_turn_costly=True)
         sides = len(self.program.sides)
         if sides and benders.solve_master(search) is Termination.OPTIMAL:
             search.multipliers = benders.master.multipliers(sides)
@@ -184,7 +212,9 @@ class MethodRunner:
         benders.aggregation = ByScenario(self._cut_pool, search.task)
         is_few = self.program.size < self.program.dimension
         rounds = _MULTI_CUT_ROUNDS_IF_FEW if is_few else _MULTI_CUT_ROUNDS
-        start = self._good_start(benders, search, start)
+        start = self._good_start(
+            benders, search, None if search.gap > _FAR and search.best else start
+        )
         with search.stoppable():
             benders.descend(
                 search, trust_region, start, patience=rounds, rounds=rounds, name=Method.MULTI_CUT

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from pyomo_dro.engine.methods.extensive import MOST_NONZEROS
 from pyomo_dro.engine.oracles.outputs import Oracles
+from pyomo_dro.engine.program import Program
 
 _SMALL_LP = 3000  # nonzeros that HiGHS solves in the time of Benders' first few rounds
 _NONZEROS_PER_DECISION = 250  # Benders needs about one more round for each decision
@@ -26,6 +27,7 @@ _MANY_DECISIONS = 50  # from which a cut for each part repays its larger master
 # From this many decisions, and this many in a part, the working set beats single cuts.
 _MANY_FOR_A_BUNDLE, _WIDE_PART = 14, 3
 _MOST_DENSE, _MOST_PIECE_NONZEROS = 400, 2e7  # decisions in a Hessian, and numbers written out
+_MOST_DENSE_ROWS, _MOST_DENSE_NUMBERS = 150, 5e7  # of a scenario, and in all: about 400 MB
 _NONZEROS_IN_A_SECOND, _LP_GROWTH = 1e5, 1.5  # of an extensive form under a divergence
 _NONLINEAR_NONZEROS_IN_A_SECOND = 3e3  # in Ipopt, with its solves to scale and to prove a bound
 _LEAST_SECONDS = 0.5  # no one minds this wait, and small solves stay repeatable
@@ -41,6 +43,7 @@ class Method(enum.StrEnum):
     MULTI_CUT = "multi-cut Benders"
     BY_PART = "disaggregated Benders"
     BY_KINK = "working set"
+    INTERIOR_POINT = "interior point"
     BRANCH_AND_CUT = "branch-and-Benders-cut"
 
 
@@ -107,6 +110,8 @@ def applies(method: Method, oracles: Oracles) -> bool:
         return method is Method.BRANCH_AND_CUT
     if method is Method.BENDERS:
         return True
+    if method is Method.INTERIOR_POINT:
+        return _suits_interior_point(program)
     is_plain = program.is_linear and program.dimension > 0 and not program.sides
     if is_plain and method is Method.BY_KINK:
         traits = oracles.convex.traits()
@@ -118,14 +123,39 @@ def applies(method: Method, oracles: Oracles) -> bool:
     return is_plain and method is not Method.BRANCH_AND_CUT
 
 
+def suits_multi_cut(oracles: Oracles) -> bool:
+    """If a pass is costly."""
+    program = oracles.program
+    is_few = program.size <= _SCENARIOS_PER_DECISION * program.dimension
+    return is_few and applies(Method.MULTI_CUT, oracles)
+
+
+def _suits_interior_point(program: Program) -> bool:
+    one, batches = program.dimension, program.batches
+    if not (program.is_quadratic and one) or len(program.expectations.lower):
+        return False
+    for batch in batches:
+        row, col, source, _ = batch.entries
+        if not 0 < batch.row_count <= _MOST_DENSE_ROWS:
+            return False
+        if source[(row < batch.row_count) & (col > one)].any():
+            return False
+    numbers = sum(
+        b.size * (b.row_count * (b.row_count + 2 * one) + 16 * len(b.integer)) for b in batches
+    )
+    is_small = one + len(program.rows.limits.lower) <= 2 * _MOST_DENSE
+    return is_small and numbers <= _MOST_DENSE_NUMBERS and len(batches) <= _MOST_BATCHES
+
+
 def _ranked(oracles: Oracles, is_robust: bool) -> Iterator[Choice]:
     program = oracles.program
     if reason := _why_extensive(oracles, is_robust):
         yield Choice(Method.EXTENSIVE_FORM, reason)
     yield Choice(Method.BRANCH_AND_CUT, "there are integer variables, and many scenarios")
+    if applies(Method.INTERIOR_POINT, oracles) and oracles.convex.traits().has_quadratic_programs:
+        yield Choice(Method.INTERIOR_POINT, "each scenario is a small quadratic program")
     if applies(Method.MULTI_CUT, oracles):
-        is_few = program.size <= _SCENARIOS_PER_DECISION * program.dimension
-        if is_few and oracles.convex.traits().is_costly:
+        if suits_multi_cut(oracles) and oracles.convex.traits().is_costly:
             yield Choice(Method.MULTI_CUT, "each scenario needs an LP solve, so every pass counts")
             if program.size < program.dimension and program.nonzeros < _WIDE_NONZEROS / 3:
                 yield Choice(Method.EXTENSIVE_FORM, "there are fewer scenarios than decisions")

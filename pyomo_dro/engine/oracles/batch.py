@@ -164,12 +164,13 @@ class BatchOracle:
         for group in filter(None, (continuous, integer)):
             add(build(group), None)
 
-    def traits(self) -> tuple[bool, bool, int, int]:
+    def traits(self) -> tuple[bool, bool, int, int, bool]:
         """The fields of `Traits`."""
         parts = 1 + sum(term.part_count for term in self.terms)
         pieces = [1, *(1 + len(t.pieces) if isinstance(t, Hinges) else 0 for t in self.terms)]
         is_costly = any(term.is_costly for term in self.terms)
-        return not self.terms, is_costly, parts, all(pieces) * max(pieces)
+        is_quadratic = any(isinstance(t, SolvedRecourse) and t.component.curved for t in self.terms)
+        return not self.terms, is_costly, parts, all(pieces) * max(pieces), is_quadratic
 
     def maxima(self) -> list[Maxima]:
         terms = [Hinges([self.linear], np.ones((1, 1)), hinged=False), *self.terms]

@@ -28,6 +28,7 @@ class Traits(NamedTuple):
     is_costly: bool  # a solver is called for every scenario
     part_count: int  # how many `tangents` an evaluation has
     most_pieces: int  # in one term, if the loss is a sum of maxima of affine functions; otherwise 0
+    has_quadratic_programs: bool  # which have no closed form
 
 
 class Oracle:
@@ -42,10 +43,11 @@ class Oracle:
         self._recent: dict[bytes, Evaluation] = {}
 
     def traits(self) -> Traits:
-        differentiable, costly, parts, pieces = zip(
+        differentiable, costly, parts, pieces, quadratic = zip(
             *self.shards.each(BatchOracle.traits), strict=True
         )
-        return Traits(all(differentiable), any(costly), sum(parts), all(pieces) * max(pieces))
+        most_pieces = all(pieces) * max(pieces)
+        return Traits(all(differentiable), any(costly), sum(parts), most_pieces, any(quadratic))
 
     def maxima(self) -> Maxima:
         """The whole loss, if it is a sum of them."""

@@ -87,7 +87,7 @@ class Simplex:
                 points.append((group, point))
             elif ending is Termination.OPTIMAL:
                 solution = lp.highs.getSolution()
-                duals[span].flat = solution.row_dual
+                duals[span].ravel()[:] = solution.row_dual
                 if len(group) == 1:
                     values[span] = lp.value
                     points.append((group, solution))

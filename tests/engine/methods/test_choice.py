@@ -5,6 +5,7 @@ import pytest
 import pyomo_dro as dro
 from pyomo_dro.engine.methods.assembly import MethodRunner
 from pyomo_dro.engine.methods.choice import Method, applies, choose_method
+from pyomo_dro.engine.oracles import bunching
 from pyomo_dro.engine.oracles.outputs import Oracles
 from tests.engine.problems import drawn, program_of
 from tests.support.models import least_loss, one_scenario
@@ -57,3 +58,17 @@ def test_a_failed_method_hands_over_and_the_log_says_why(monkeypatch, caplog):
     assert "extensive form, because it has only" in caplog.text
     assert "a breakdown" in caplog.text
     assert "Benders, because" in caplog.text
+
+
+def test_multi_cut_takes_over_where_bunching_gives_way(monkeypatch):
+    monkeypatch.setattr(bunching, "_MOST_BASES", 1)
+    arrays = drawn(400)
+    found = dro.solve(arrays.model())
+    assert (found.method, found.status) == (Method.MULTI_CUT, "optimal")
+    assert found.value == pytest.approx(arrays.optimum(), rel=2e-6)
+
+
+def test_a_narrow_model_is_decomposed_sooner_under_a_divergence():
+    oracles = Oracles(program_of(drawn(300, 1).model()))
+    methods = [choose_method(oracles, is_robust).method for is_robust in (False, True)]
+    assert methods == [Method.EXTENSIVE_FORM, Method.BENDERS]

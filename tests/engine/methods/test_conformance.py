@@ -58,7 +58,7 @@ def finished(engine, risk, probabilities, **options):
 
 
 def test_every_method_has_a_problem():
-    assert set(FIRST) == set(Method)
+    assert set(FIRST) == set(Method) - {Method.INTERIOR_POINT}  # which takes no linear problem
 
 
 @each_pair

@@ -1,0 +1,1 @@
+"""Methods for recourse with quadratic costs."""
