@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from pyomo_dro.arrays import Floats
+from pyomo_dro.arrays import Floats, sums_by_group
 from pyomo_dro.engine.program import Batch, Program
 from pyomo_dro.engine.program.curves import CurvedCost
 from pyomo_dro.matrices import Bounds, Entries, add_up
@@ -25,7 +25,7 @@ _DAMPING = 1e-8  # of a typical curvature: what a free variable gets, so that it
 _LEAST_PIVOT = 1e-14  # of its row's diagonal; a smaller one is rounding, in a dependent row
 
 
-class Step(NamedTuple):
+class Direction(NamedTuple):
     z: Floats
     u: Floats
     room: Floats
@@ -34,6 +34,10 @@ class Step(NamedTuple):
 
 class Block:
     """Its variables, and their multipliers, at the present iterate."""
+
+    residual: Floats  # A z + T x + k
+    reduced: Floats  # q + h z - A' u
+    stiffness: Floats  # lam / s
 
     def __init__(self, matrix: Floats, bounds: Bounds, limits: Bounds, size: int) -> None:
         self.columns, self.size = matrix.shape[1], size
@@ -57,27 +61,27 @@ class Block:
         self.room = self.sides @ self.z - self.ends
         self.lam = price * length / self.room
         self.u = np.zeros((len(self.matrix), self.size))
-        self.damping = _DAMPING * price / length * np.isinf(self.bounds).all(axis=0)[:, None]
+        self.damping = _DAMPING * price / length * (np.isinf(lower) & np.isinf(upper))[:, None]
 
-    def step(self, dz: Floats, du: Floats, pull: Floats | None) -> Step:
+    def step(self, dz: Floats, du: Floats, pull: Floats | None) -> Direction:
         """`pull` is c / s, or None where c is 0."""
         room = self.sides @ dz
         lam = self.stiffness * room
         lam += self.lam
-        return Step(dz, du, room, -lam if pull is None else pull - lam)
+        return Direction(dz, du, room, -lam if pull is None else pull - lam)
 
-    def reach(self, step: Step) -> Floats:
+    def reach(self, step: Direction) -> Floats:
         """For each scenario, 1 over the length of step that ends on a bound."""
         shares = (step.room / self.room, step.lam / self.lam)
         return -np.minimum(*(each.min(axis=0, initial=0.0) for each in shares))
 
-    def advance(self, step: Step, length: Floats | float) -> None:
+    def advance(self, step: Direction, length: Floats | float) -> None:
         for table, change in zip((self.z, self.u, self.room, self.lam), step, strict=True):
             change *= length
             table += change
 
 
-class FirstStage(Block):
+class DecisionBlock(Block):
     def __init__(self, program: Program) -> None:
         entries, limits = program.rows.without_constant(program.dimension)
         matrix = _dense(entries, len(limits.lower), program.dimension, np.ones((1, 1)))[:, :, 0]
@@ -89,7 +93,7 @@ class FirstStage(Block):
         return self.fixed[: self.columns] + self.in_decisions(self.z)
 
     def in_decisions(self, z: Floats) -> Floats:
-        return np.bincount(self.moving, z[: len(self.moving), 0], self.columns)
+        return sums_by_group(self.moving, z[: len(self.moving), 0], self.columns)
 
     def _in_variables(self, slopes: Floats) -> Floats:
         return np.pad(slopes[self.moving], (0, len(self.z) - len(self.moving)))[:, None]
@@ -105,7 +109,7 @@ class FirstStage(Block):
         give = _LEAST_PIVOT / np.median(np.diag(top)) * np.eye(len(self.matrix))
         self.system = np.block([[top, -self.matrix.T], [self.matrix, give]])
 
-    def solve(self, force: Floats, pull: Floats | None) -> Step:
+    def solve(self, force: Floats, pull: Floats | None) -> Direction:
         """`force` is what the scenarios add to the right-hand side."""
         side = self._in_variables(force) - self.reduced
         side = side if pull is None else side + self.gather @ pull
@@ -115,7 +119,7 @@ class FirstStage(Block):
         return self.step(dz, du, pull)
 
 
-class Scenarios(Block):
+class RecourseBlock(Block):
     """One batch. Eliminating dz leaves M = A diag(1 / (h + lam / s)) A' = L L' in each scenario."""
 
     def __init__(self, batch: Batch, one: int) -> None:
@@ -190,7 +194,7 @@ class Scenarios(Block):
         self.halfway = self._forward(-self.residual - self.matrix @ (self.give * self.side))
         return (self.responses @ (self.halfway * weights)[:, :, None]).sum(axis=0)[:, 0]
 
-    def solve(self, dx: Floats, pull: Floats | None) -> Step:
+    def solve(self, dx: Floats, pull: Floats | None) -> Direction:
         du, factor = self.halfway - dx @ self.responses, self.factor
         for j in reversed(range(len(du))):
             du[j] -= dot(factor[j + 1 :, j], du[j + 1 :])

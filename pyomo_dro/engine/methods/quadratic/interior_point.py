@@ -24,7 +24,13 @@ from pyomo_dro.arrays import Floats
 from pyomo_dro.backends.interface import MASTER_TOLERANCE, RECOURSE_TOLERANCE
 from pyomo_dro.control import logger
 from pyomo_dro.engine.methods.kinks.rounded_risk import has_kinks, rounded_worst_case
-from pyomo_dro.engine.methods.quadratic.blocks import Block, FirstStage, Scenarios, Step, dot
+from pyomo_dro.engine.methods.quadratic.blocks import (
+    Block,
+    DecisionBlock,
+    Direction,
+    RecourseBlock,
+    dot,
+)
 from pyomo_dro.engine.methods.search import Candidate, Search, Task
 from pyomo_dro.engine.oracles.terms import reweighting_curvature, reweighting_moments
 from pyomo_dro.engine.program import Program
@@ -43,8 +49,8 @@ _FARTHEST = 1e3  # typical lengths; the central path runs off along a ray of opt
 
 class InteriorPoint:
     def __init__(self, program: Program) -> None:
-        self.program, self.first = program, FirstStage(program)
-        self.batches = [Scenarios(batch, program.dimension) for batch in program.batches]
+        self.program, self.first = program, DecisionBlock(program)
+        self.batches = [RecourseBlock(batch, program.dimension) for batch in program.batches]
         self.blocks: list[Block] = [self.first, *self.batches]
         self.length = _typical([block.offset for block in self.blocks])
         costs = [np.abs(each.q) + each.h * self.length for each in self.batches]
@@ -150,7 +156,7 @@ class InteriorPoint:
         for block, step in zip(self.blocks, steps, strict=True):
             block.advance(step, _TO_BOUNDARY / np.maximum(block.reach(step), _TO_BOUNDARY))
 
-    def _corrected(self, predictors: list[Step], least_gap: float) -> list[Floats]:
+    def _corrected(self, predictors: list[Direction], least_gap: float) -> list[Floats]:
         """For each block, the aim c over the room s. The better the predictor, the lower c."""
         seconds, left = [], []
         for block, step, now in zip(self.blocks, predictors, self.products, strict=True):
@@ -172,7 +178,7 @@ class InteriorPoint:
             pulls.append((np.fmax(aim, own) - second) / block.room)
         return pulls
 
-    def _newton(self, pulls: Sequence[Floats | None]) -> list[Step]:
+    def _newton(self, pulls: Sequence[Floats | None]) -> list[Direction]:
         pairs = list(zip(self.batches, pulls[1:], strict=True))
         forces = [each.force(self.weights[each.members], pull) for each, pull in pairs]
         first = self.first.solve(np.sum(forces, axis=0), pulls[0])
