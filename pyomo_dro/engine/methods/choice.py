@@ -132,7 +132,7 @@ def suits_multi_cut(oracles: Oracles) -> bool:
 
 def _suits_interior_point(program: Program) -> bool:
     one, batches = program.dimension, program.batches
-    if not (program.is_quadratic and one) or len(program.expectations.lower):
+    if not (program.has_quadratic_recourse and one) or len(program.expectations.lower):
         return False
     for batch in batches:
         row, col, source, _ = batch.entries

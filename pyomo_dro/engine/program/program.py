@@ -138,8 +138,14 @@ class Program:
     @property
     def is_quadratic(self) -> bool:
         """Whether it has squares of the recourse, and nothing else that is nonlinear."""
+        is_smooth = self.smooth or any(batch.smooth for batch in self.batches)
+        return self.has_quadratic_recourse and not is_smooth
+
+    @property
+    def has_quadratic_recourse(self) -> bool:
+        """Whether it has squares of the recourse, and no other curves in it."""
         kinds = {(each.kind, each.exponent) for batch in self.batches for each in batch.curves}
-        return kinds == {("power", 2)} and not (self.smooth or any(b.smooth for b in self.batches))
+        return kinds == {("power", 2)}
 
     @property
     def has_integer_recourse(self) -> bool:

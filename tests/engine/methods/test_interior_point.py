@@ -89,6 +89,20 @@ def test_it_agrees_with_benders(ball):
     np.testing.assert_allclose(found.losses, engine.evaluate(found.x, Control()).losses, rtol=1e-6)
 
 
+@pytest.mark.parametrize(
+    "cost", [lambda x: x**2 / 20, lambda x: -9 * pyo.sqrt(x), lambda x: pyo.exp(x / 9)]
+)
+def test_a_convex_first_stage_cost(cost):
+    m = inventory()
+    m.cost.expr += sum(cost(order) for order in m.order.values())
+    found, other = (
+        Engine(program_of(m), method=method).minimise(dro.KL(0.1), EVEN, Control())
+        for method in (None, Method.BENDERS)
+    )
+    assert (found.method, found.status) == (Method.INTERIOR_POINT, "optimal")
+    assert found.value == pytest.approx(other.value, rel=2e-6)
+
+
 def test_scenarios_that_are_left_out_still_get_their_losses():
     among, engine = np.arange(30) < 20, Engine(PROGRAM)
     found = engine.minimise(dro.KL(0.1), among / 20, Control(), among=among)
@@ -104,6 +118,23 @@ def test_units_and_constants_do_not_change_the_answer(scale, constant):
     usual, found = (dro.solve(m, dro.KL()) for m in (inventory(), inventory(scale, constant)))
     assert found.status == "optimal"
     assert (found.value - constant) / scale == pytest.approx(usual.value, rel=2e-6)
+
+
+@pytest.mark.parametrize("has_budget", [True, False])
+@pytest.mark.parametrize("bounds", [(20, 20), (None, None), (-1e9, 1e9)])
+def test_fixed_and_free_decisions(bounds, has_budget):
+    m = inventory()
+    m.order[3].fix(0)
+    for t in (0, 1, 2, 4, 5):
+        m.order[t].bounds = bounds
+    if not has_budget:
+        m.budget.deactivate()
+    found, other = (
+        Engine(program_of(m), method=method).minimise(dro.KL(0.1), EVEN, Control())
+        for method in (None, Method.BENDERS)
+    )
+    assert (found.method, found.status) == (Method.INTERIOR_POINT, "optimal")
+    assert found.value == pytest.approx(other.value, rel=2e-6)
 
 
 def test_an_unused_decision_is_exactly_zero():

@@ -154,6 +154,6 @@ def test_a_square_of_several_variables(is_built):
     ball = dro.KL(radius=0.1)
     truth = optimize.minimize_scalar(lambda x: dro.worst_case(losses(x), ball).value, (0, 12))
     found = dro.solve(m, ball)
-    assert (found.status, found.method) == ("optimal", "Benders")
+    assert (found.status, found.method) == ("optimal", "interior point")
     assert found.value == pytest.approx(truth.fun, rel=2e-6)
     assert found.by_scenario("made").shape == (len(demand), 2)

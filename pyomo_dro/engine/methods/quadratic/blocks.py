@@ -68,7 +68,7 @@ class Block:
         room = self.sides @ dz
         lam = self.stiffness * room
         lam += self.lam
-        return Direction(dz, du, room, -lam if pull is None else pull - lam)
+        return Direction(dz, du, room, np.subtract(0.0 if pull is None else pull, lam, out=lam))
 
     def reach(self, step: Direction) -> Floats:
         """For each scenario, 1 over the length of step that ends on a bound."""
@@ -96,7 +96,7 @@ class DecisionBlock(Block):
         return sums_by_group(self.moving, z[: len(self.moving), 0], self.columns)
 
     def _in_variables(self, slopes: Floats) -> Floats:
-        return np.pad(slopes[self.moving], (0, len(self.z) - len(self.moving)))[:, None]
+        return np.append(slopes[self.moving], np.zeros(len(self.z) - len(self.moving)))[:, None]
 
     def measure(self, gradient: Floats) -> None:
         self.residual = self.matrix @ self.z + self.offset
@@ -106,7 +106,8 @@ class DecisionBlock(Block):
         self.stiffness, count = self.lam / self.room, len(self.moving)
         top = np.diag((self.add_up @ self.stiffness + self.damping)[:, 0])
         top[:count, :count] += hessian[np.ix_(self.moving, self.moving)]
-        give = _LEAST_PIVOT / np.median(np.diag(top)) * np.eye(len(self.matrix))
+        typical = np.sort(np.diag(top))[len(top) // 2] if len(top) else 1.0
+        give = _LEAST_PIVOT / typical * np.eye(len(self.matrix))
         self.system = np.block([[top, -self.matrix.T], [self.matrix, give]])
 
     def solve(self, force: Floats, pull: Floats | None) -> Direction:

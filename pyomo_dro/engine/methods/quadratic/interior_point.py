@@ -34,9 +34,10 @@ from pyomo_dro.engine.methods.quadratic.blocks import (
 from pyomo_dro.engine.methods.search import Candidate, Search, Task
 from pyomo_dro.engine.oracles.terms import reweighting_curvature, reweighting_moments
 from pyomo_dro.engine.program import Program
+from pyomo_dro.sets.ball import Extreme
 
 _MOST_STEPS = 80  # most models take 15 to 30
-_TO_BOUNDARY = 0.95
+_TO_BOUNDARY, _FIRST_PRICE = 0.95, 0.3  # these took the fewest steps on networks and inventories
 # The complementarity aimed at stays above these, or a few scenarios fall behind and stall the rest.
 _LEAST_FALL, _SLOWEST_FALL, _OVER_INFEASIBILITY = 0.01, 0.7, 3.0
 _DUAL_TOLERANCE = 1e-8  # of a typical cost
@@ -52,11 +53,14 @@ class InteriorPoint:
         self.program, self.first = program, DecisionBlock(program)
         self.batches = [RecourseBlock(batch, program.dimension) for batch in program.batches]
         self.blocks: list[Block] = [self.first, *self.batches]
+        losses = [(batch.members, batch.smooth) for batch in program.batches]
+        losses.append((np.arange(program.size), program.smooth))
+        self.smooth = [(members, loss) for members, loss in losses if loss is not None]
         self.length = _typical([block.offset for block in self.blocks])
         costs = [np.abs(each.q) + each.h * self.length for each in self.batches]
         self.price = _typical(costs)
         for block in self.blocks:
-            block.start(self.length, self.price)
+            block.start(self.length, _FIRST_PRICE * self.price)
         self.is_finishing, self.last_steps = False, _LAST_STEPS
 
     def run(self, search: Search) -> None:
@@ -67,6 +71,8 @@ class InteriorPoint:
                 if not self._iterate(search):
                     return
                 logger.debug("interior point, round %d: complementarity %.2e", number, self.gap)
+                if search.control.report is not None:
+                    search.control.report(search.gap)
 
     @property
     def guess(self) -> Floats | None:
@@ -82,28 +88,34 @@ class InteriorPoint:
             each.measure(x)
             losses[each.members], jacobian[:, each.members] = each.losses, each.jacobian
             estimates[each.members] = each.losses - dot(each.u, each.residual)
+        smooth = [(members, loss.at(x)) for members, loss in self.smooth]
+        for members, value in smooth:
+            losses[members] += value.losses
+            estimates[members] += value.losses
+            jacobian[:, members] += value.jacobian()
         self.products = [dot(block.room, block.lam) for block in self.blocks]
         self.gap = self._weighted(self.products)
         is_finite = np.isfinite(estimates).all() and 0 <= self.gap < math.inf
         if not (is_finite and np.abs(x).max() < _FARTHEST * self.length):
             return False
         hessian = self._reweigh(search.task, estimates, jacobian)
+        for members, value in smooth:
+            weights = self.weights[members]
+            hessian += value.hessian(weights if len(value.losses) > 1 else weights.sum()[None])
         self.first.measure(jacobian @ self.weights)
-        found, trial = (
-            Candidate(self._on_bounds(x), losses, search.task.weigh(losses)),
-            copy(search),
-        )
+        mean, trial, found = float(self.weights @ losses), copy(search), None
         trial.unit = min(float(self.weights @ np.abs(losses - search.constant)), 1.0) or 1.0
-        trial.keep(found)
+        trial.keep(Candidate(x, losses, Extreme(mean, self.weights)))  # for the gap's scale
         allowance = trial.allowance * _LOOSEST / max(search.control.tol, _LOOSEST)
         if self.gap <= allowance and (gap := self.gap + self._error()) <= allowance:
+            found = Candidate(self._on_bounds(x), losses, search.task.weigh(losses))
             search.unit = trial.unit
             search.keep(found)
-            search.raise_bound(float(self.weights @ losses) - gap)
+            search.raise_bound(mean - gap)
             self.is_finishing |= search.value - search.bound <= _FINISH * allowance
         if self.is_finishing:
             self.last_steps -= 1
-            if self.last_steps < 0 or (search.best is found and not self._is_blurred(found.x)):
+            if self.last_steps < 0 or (found is not None and not self._is_blurred(found.x)):
                 return False
         self._step(hessian, (_SHARPEST if self.is_finishing else _FINISH / 4) * allowance)
         return True
@@ -140,6 +152,9 @@ class InteriorPoint:
         lower, upper = self.program.bounds
         near = RECOURSE_TOLERANCE * min(self.length, 1.0)
         moved = np.where(x < lower + near, lower, np.where(x > upper - near, upper, x))
+        for _, loss in self.smooth:  # a root is too steep at zero for this
+            if not np.abs(loss.at(moved).losses - loss.at(x).losses).max() <= near * self.price:
+                return x
         return moved if self.program.allows(moved) else x
 
     def _is_blurred(self, x: Floats) -> bool:
