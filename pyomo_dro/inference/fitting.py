@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+from pyomo.core.expr import polynomial_degree
 
 from pyomo_dro.arrays import Bools, Floats
 from pyomo_dro.control import Control
@@ -30,7 +31,10 @@ ROUGH = 0.01  # standard errors: how well a solve that only feeds a statistic mu
 # fewer and looser solves, whose gaps widen the interval: COARSE standard errors, or the caller's
 # `tol` up to COARSEST.
 WIDE, LARGE = 64, 5000
-COARSE, COARSEST = 0.25, 0.5
+COARSE, COARSEST = 0.25, 2.0
+# Times `tol`, for the halves of a costly problem. At `tol` itself, one half of a unit commitment
+# took six times as long as the whole.
+LOOSER = 2
 ROUNDING = 1e-14  # of a loss that never varies
 FINEST = 1e-9  # relative differences below this are the solvers' rounding
 LEAST_WEIGHT = 1e-3  # of the largest, so that a solver's tolerance of 1e-9 still binds to 1e-6
@@ -88,7 +92,7 @@ class Fitter:
             if loosest < self.tol:  # a large constant in the objective would hide the noise
                 self.tol = self.rough = loosest
                 self.average = self.fit(self.q, self.tol, self.average)
-            self.rough = max(rough, self.tol)
+            self.rough = max(rough, self.tol * (LOOSER if self.is_costly else 1))
 
     def fit(self, weights: Floats, tol: float, near: Fit | None, among: Bools | None = None) -> Fit:
         """The best decision for these weights. Outside `among`, a loss may be infinite."""
@@ -193,7 +197,9 @@ def is_costly(problem: Problem) -> bool:
     """By size and not by the clock, so that the same data give the same result."""
     recourse = max((len(each.variables) for each in problem.templates), default=0)
     width = len(problem.decisions) + recourse
-    return width > WIDE and width * problem.size > LARGE
+    outcomes = (each.outcome for each in problem.templates if each.variables)
+    is_nonlinear = (polynomial_degree(outcome) not in (0, 1) for outcome in outcomes)
+    return width * problem.size > LARGE and (width > WIDE or any(is_nonlinear))
 
 
 def any_integer(variables: Iterable[Variable]) -> bool:

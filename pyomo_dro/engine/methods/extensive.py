@@ -18,8 +18,8 @@ from pyomo_dro.backends.highs import INTEGER_TOLERANCE, LinearProgram
 from pyomo_dro.backends.interface import MASTER_TOLERANCE, Termination
 from pyomo_dro.control import Control
 from pyomo_dro.engine.methods.branch_and_cut import BranchAndCut, IntegerPoint
-from pyomo_dro.engine.methods.integer.mixing import add_mixing_rows
 from pyomo_dro.engine.methods.master import Master
+from pyomo_dro.engine.methods.mixing import add_mixing_rows
 from pyomo_dro.engine.methods.search import (
     Candidate,
     Infeasible,

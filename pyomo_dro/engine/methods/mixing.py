@@ -85,7 +85,7 @@ def _switched_rows(batch: Batch, slopes: Floats, one: int, start: int) -> Iterat
         rest = int((slopes[variable] < 0).all())
         if not rest and not (slopes[variable] > 0).all():
             continue
-        own = entries.where(slice(*np.searchsorted(entries.row, [number, number + 1])))
+        own = entries.where(np.arange(*np.searchsorted(entries.row, [number, number + 1])))
         body, others = own.where(own.col < one), own.where(own.col >= one)
         at_rest = others.weight * np.where(others.col > one, rest, 1)
         constants = at_rest @ batch.values[others.source]
