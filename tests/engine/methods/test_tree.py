@@ -9,13 +9,13 @@ import pytest
 import pyomo_dro as dro
 
 
-def stocking(demand, cost, share, sense=1, rushed=pyo.NonNegativeReals):
+def stocking(demand, cost, share, sense=1):
     """Whole packs that each hold a `share` of every good, and rushed goods for the rest."""
     packs, goods = range(share.shape[0]), range(share.shape[1])
     m = pyo.ConcreteModel()
     m.demand = pyo.Param(goods, mutable=True, initialize=0)
     m.packs = pyo.Var(packs, within=pyo.Integers, bounds=(-1, 3))
-    m.rushed = pyo.Var(goods, within=rushed)
+    m.rushed = pyo.Var(goods, within=pyo.NonNegativeReals)
     held = [sum(share[k, g] * m.packs[k] for k in packs) for g in goods]
     m.meet = pyo.Constraint(goods, rule=lambda m, g: held[g] + m.rushed[g] >= m.demand[g])
     loss = sum(cost[k] * m.packs[k] for k in packs) + 3 * sum(m.rushed.values())
@@ -37,8 +37,23 @@ def test_general_integers_match_enumeration(seed, sense):
     assert found.value == pytest.approx(sense * best, rel=2e-6)
 
 
+def trucks(demand, sizes):
+    """A depot costs 3 and supplies 4. Each truck costs 1 more than its size."""
+    m = pyo.ConcreteModel()
+    m.demand, m.open = pyo.Param(mutable=True, initialize=0), pyo.Var(within=pyo.Binary)
+    m.trucks = pyo.Var(sizes, within=pyo.NonNegativeIntegers)
+    m.meet = pyo.Constraint(expr=4 * m.open + sum(k * m.trucks[k] for k in sizes) >= m.demand)
+    m.cost = pyo.Objective(expr=3 * m.open + sum((k + 1) * m.trucks[k] for k in sizes))
+    return dro.declare_samples(m, {"demand": demand}, first_stage=[m.open])
+
+
+def test_a_lone_integer_needs_no_milp_and_so_has_no_limit():
+    demand = np.random.default_rng(0).gamma(3, 2, 100_001)
+    best = min(3 * x + 3 * np.ceil(np.maximum(demand - 4 * x, 0) / 2).mean() for x in (0, 1))
+    assert dro.solve(trucks(demand, [2])).value == pytest.approx(best, rel=2e-5)
+
+
 def test_integer_recourse_in_too_many_scenarios_is_refused():
-    demand = np.random.default_rng(0).gamma(6, 2, (100_001, 1))
-    m = stocking(demand, np.ones(1), np.ones((1, 1)), rushed=pyo.NonNegativeIntegers)
+    m = trucks(np.random.default_rng(0).gamma(3, 2, 100_001), [2, 5])
     with pytest.raises(dro.LimitError, match="100,001 scenarios; the limit is 100,000"):
         dro.solve(m, time_limit=20)

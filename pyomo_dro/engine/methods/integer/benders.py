@@ -83,7 +83,8 @@ class IntegerBenders:
         )
 
     def _check_size(self) -> None:
-        if self.program.has_integer_recourse and self.program.size > _MOST_INTEGER_SCENARIOS:
+        is_large = self.program.has_integer_recourse and self.program.size > _MOST_INTEGER_SCENARIOS
+        if is_large and self.oracles.exact.traits().is_costly:
             raise LimitError(
                 f"The recourse is integer, so each decision takes a MILP in every one of "
                 f"{self.program.size:,} scenarios; the limit is {_MOST_INTEGER_SCENARIOS:,}. Solve "
