@@ -22,6 +22,17 @@ def positions_by_group(groups: Ints, count: int) -> list[Ints]:
     return [order[edges[group] : edges[group + 1]] for group in range(count)]
 
 
+def compact(table: Floats) -> Floats:
+    """One row, if all are the same."""
+    same = (table[0] == table[-1]).all() and (table == table[0]).all()
+    return table[:1] if same else table
+
+
+def key_of(numbers: Floats) -> bytes:
+    """Equal for equal numbers, as a dictionary needs."""
+    return (numbers + 0.0).tobytes()  # the sum turns -0.0 into 0.0
+
+
 def components(first: Ints, second: Ints, count: int) -> tuple[int, Ints]:
     """How many connected components these edges make of `count` nodes, and each node's.
 

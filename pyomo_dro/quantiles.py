@@ -11,10 +11,14 @@ from pyomo_dro.arrays import Floats, Ints
 ROUNDING = 1e-9  # in a sum of probabilities
 
 
-def quantile(values: Floats, weights: Floats, alpha: float) -> Floats:
+def are_equal(probabilities: Floats) -> bool:
+    return bool(np.ptp(probabilities) <= ROUNDING * probabilities.max())
+
+
+def quantile(values: Floats, weights: Floats, alpha: float, slack: float = ROUNDING) -> Floats:
     """Down each column, the least value that is exceeded with a probability of at most alpha."""
-    order = np.argsort(-values, axis=0, kind="stable")
-    count = (np.cumsum(weights[order], axis=0) <= alpha + ROUNDING).sum(axis=0, keepdims=True)
+    order = np.argsort(-values, axis=0)
+    count = (np.cumsum(weights[order], axis=0) <= alpha + slack).sum(axis=0, keepdims=True)
     chosen = np.take_along_axis(order, np.minimum(count, len(values) - 1), axis=0)
     return np.take_along_axis(values, chosen, axis=0)[0]
 

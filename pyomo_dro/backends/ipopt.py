@@ -43,7 +43,7 @@ from pyomo_dro.backends.results import attach_solution, new_results, unsolved
 from pyomo_dro.control import Control, logger
 from pyomo_dro.errors import ModelError, OptionError, SolverError, UnsupportedError
 from pyomo_dro.expressions.private import given_bounds, set_given_bounds
-from pyomo_dro.expressions.walker import evaluate, free_variables
+from pyomo_dro.expressions.walker import degree_of, evaluate, free_variables
 from pyomo_dro.expressions.writing import as_bound
 from pyomo_dro.scenarios.declaration import record_of
 
@@ -210,7 +210,7 @@ def _settled(
 
 
 def _is_linear(expr: Any) -> bool:
-    return expr.polynomial_degree() in (0, 1)
+    return degree_of([expr]) <= 1
 
 
 def _run(
@@ -327,7 +327,7 @@ def _default_options(model: Any, written: Any) -> dict[str, Any]:
     applied = record_of(model).applied
     # Only these objectives surely have a gradient, at any start, that shows their units.
     if (applied and applied.divergence is not None) or any(
-        objective.polynomial_degree() == 1 for objective in written.objectives
+        degree_of([objective]) == 1 for objective in written.objectives
     ):
         options |= _UNIT_FREE
     return options

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import math
-import time
 from collections.abc import Callable
-from dataclasses import replace
 
 import numpy as np
 
@@ -168,8 +166,7 @@ class Engine:
 
         def are_feasible(scenarios: Ints) -> bool:
             form = ExtensiveForm(program.subset(np.isin(np.arange(program.size), scenarios)))
-            deadline = min(search.control.deadline, time.monotonic() + _SECONDS_TO_DIAGNOSE)
-            with (control := replace(search.control, deadline=deadline)).stoppable() as stop:
+            with (control := search.control.for_at_most(_SECONDS_TO_DIAGNOSE)).stoppable() as stop:
                 is_feasible = form.is_feasible(control)
             unfinished.append(stop.reason is not None)
             return bool(stop.reason) or is_feasible

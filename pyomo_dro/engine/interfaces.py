@@ -44,6 +44,11 @@ class Optimum:
     point: Floats | None = None  # for `recourse`, where that is not each scenario's own best
     constant: float = 0.0  # the part of the loss that no variable affects, which sets no tolerance
 
+    @staticmethod
+    def at(x: Floats, q: Floats) -> Optimum:
+        """A stand-in for `Optimizer.recourse`, in which only the decision means anything."""
+        return Optimum(x, math.nan, math.nan, math.nan, "optimal", q, q, q)
+
 
 class Optimizer(Protocol):
     """A compiled problem. It keeps what it learns, so later calls are faster than the first."""

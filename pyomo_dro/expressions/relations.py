@@ -12,7 +12,7 @@ from pyomo.core.expr.relational_expr import EqualityExpression
 from pyomo_dro.errors import ModelError
 from pyomo_dro.expressions.linear import NamedRow
 from pyomo_dro.expressions.private import Expression, sealed
-from pyomo_dro.expressions.walker import Columns, evaluate, is_constant
+from pyomo_dro.expressions.walker import Columns, evaluate, is_constant, number_of
 
 
 def excesses(relation: Expression, tolerance: float, values: Columns | None = None) -> list[float]:
@@ -21,11 +21,10 @@ def excesses(relation: Expression, tolerance: float, values: Columns | None = No
     An equality has two parts. An excess is infinite where a side is undefined. Whatever is not in
     `values` has its current value.
     """
-    sides = [evaluate(side, values or {}) for side in relation.args if side is not None]
+    sides = [number_of(side, values) for side in relation.args if side is not None]
     if isinstance(relation, EqualityExpression):
         sides.append(sides[0])
-    numbers = [math.nan if isinstance(side, complex) else float(side) for side in sides]
-    return [_excess(low, high, tolerance) for low, high in pairwise(numbers)]
+    return [_excess(low, high, tolerance) for low, high in pairwise(sides)]
 
 
 def _excess(low: float, high: float, tolerance: float) -> float:

@@ -90,6 +90,18 @@ def evaluate(expr: Expression, columns: Columns) -> Value:
     return Walker(columns).walk(expr)
 
 
+def number_of(expr: Expression, columns: Columns | None = None) -> float:
+    """The value for one sample; NaN where Python gives a complex number, as for (-1) ** 0.5."""
+    number = evaluate(expr, columns or {})
+    return np.nan if isinstance(number, complex) else float(number)
+
+
+def degree_of(exprs: Iterable[Expression]) -> float:
+    """The highest degree as a polynomial; infinite for any other function."""
+    degrees = (0 if is_constant(expr) else expr.polynomial_degree() for expr in exprs)
+    return max((np.inf if degree is None else degree for degree in degrees), default=0)
+
+
 def body_of(named: Expression) -> Expression:
     if (body := named.expr) is None:
         raise ModelError(f"Expression '{named.name}' is empty. Give it a rule or an expr.")

@@ -31,7 +31,7 @@ from pyomo_dro.sets.perturbations import Perturbation, checked_perturbation
 from pyomo_dro.solvers.call import SolverChoice, public_call
 from pyomo_dro.solvers.chance.reliability import Reliability, missed_chances, shares_of
 from pyomo_dro.solvers.features.conditioning import learn_neighbours, reweighted
-from pyomo_dro.solvers.solution import better_side
+from pyomo_dro.solvers.solution import better_side, sense_name
 from pyomo_dro.solvers.solve import applied_sets
 
 Sets: TypeAlias = tuple[Divergence | None, Perturbation | None]
@@ -363,19 +363,14 @@ class _Replay:
     def _decide(
         self, solver: ProblemSolver, sets: Sets, last: _Decided | None, period: int
     ) -> _Decided:
-        problem, tol, (divergence, perturbation) = solver.problem, solver.control.tol, sets
-        ball = divergence and divergence.sized(problem.sample_size)
         try:
-            if perturbation is None:
-                found = solver.minimise(ball, problem.probabilities, tol, start=last and last.x)
-                return _Decided(found.x, found.value, problem.effective_size)
-            solved = solver.minimise_perturbed(ball, perturbation, tol, 0.0)
+            point = solver.decide(*sets, solver.control.tol, start=last and last.x)
         except (InfeasibleError, UnboundedError) as error:
             label = label_text(self.whole.problem.labels[period])
             error.args = (f"Period {label} cannot be decided from its window. {error}",)
             raise
-        x = np.array([solved.decision[v.name] for v in problem.decisions], dtype=float)
-        return _Decided(x, problem.sense * solved.value, problem.effective_size)
+        assert point.x is not None
+        return _Decided(point.x, point.value, solver.problem.effective_size)
 
     @property
     def policy(self) -> str:
@@ -434,7 +429,7 @@ def _result(replay: _Replay, done: list[_Period], tail: float, status: str) -> B
         growing=windows.growing,
         step=windows.step,
         tail=tail,
-        sense="minimise" if sense > 0 else "maximise",
+        sense=sense_name(sense),
         status=status,
         lower=ends[0],
         upper=ends[1],

@@ -2,24 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
-from pyomo.core.expr import polynomial_degree
 
 from pyomo_dro.arrays import Bools, Floats
 from pyomo_dro.control import Control
 from pyomo_dro.engine.interfaces import Optimum
 from pyomo_dro.errors import SolverError, UnsupportedError
+from pyomo_dro.expressions.walker import degree_of
 from pyomo_dro.inference.arguments import SampleData
 from pyomo_dro.inference.means.bounds import sampling_error, supported
 from pyomo_dro.inference.solving import ProblemSolver
+from pyomo_dro.scenarios.convexity import has_integer_recourse, has_integers
 from pyomo_dro.scenarios.declaration import record_of
 from pyomo_dro.scenarios.describe import describe
-from pyomo_dro.scenarios.problem import Model, Problem, Variable
+from pyomo_dro.scenarios.problem import Model, Problem
 from pyomo_dro.scenarios.risk import with_threshold
 from pyomo_dro.sets.ball import Divergence
 from pyomo_dro.sets.perturbations import Perturbation, Wasserstein
@@ -158,11 +158,11 @@ class Fitter:
 
     @cached_property
     def has_integers(self) -> bool:
-        return any_integer(self.problem.decisions) or self.has_integer_recourse
+        return has_integers(self.problem)
 
     @cached_property
     def has_integer_recourse(self) -> bool:
-        return any(any_integer(template.variables) for template in self.problem.templates)
+        return has_integer_recourse(self.problem)
 
     @property
     def is_unpriced(self) -> bool:
@@ -198,12 +198,7 @@ def is_costly(problem: Problem) -> bool:
     recourse = max((len(each.variables) for each in problem.templates), default=0)
     width = len(problem.decisions) + recourse
     outcomes = (each.outcome for each in problem.templates if each.variables)
-    is_nonlinear = (polynomial_degree(outcome) not in (0, 1) for outcome in outcomes)
-    return width * problem.size > LARGE and (width > WIDE or any(is_nonlinear))
-
-
-def any_integer(variables: Iterable[Variable]) -> bool:
-    return any(not (variable.is_continuous() or variable.fixed) for variable in variables)
+    return width * problem.size > LARGE and (width > WIDE or degree_of(outcomes) > 1)
 
 
 class Subject(NamedTuple):

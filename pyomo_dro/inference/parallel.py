@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from pyomo_dro.engine.oracles.cluster import checked_client
 from pyomo_dro.errors import OptionError
 from pyomo_dro.options import check_jobs
 from pyomo_dro.solvers.progress import QUIET_SECONDS, is_watched
@@ -31,8 +32,7 @@ def run_jobs(
         check_jobs(n_jobs)
     backend: Any = contextlib.nullcontext()
     if client is not None:
-        if not hasattr(client, "scheduler_info"):
-            raise OptionError(f"client must be a dask.distributed.Client, not {client!r}.")
+        checked_client(client)
         _check_travels(function)
         backend, n_jobs = joblib.parallel_config(backend="dask", client=client), -1
     # A job carries the time that is left when it is sent, so none may wait in a queue.

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
-from typing import NoReturn
+from functools import cached_property
+from typing import NamedTuple, NoReturn
+
+import numpy as np
 
 from pyomo_dro.arrays import Bools, Floats
 from pyomo_dro.control import Control
@@ -14,11 +16,20 @@ from pyomo_dro.errors import SolverError, TimeLimitError
 from pyomo_dro.scenarios.problem import Problem
 from pyomo_dro.sets.ball import Divergence
 from pyomo_dro.sets.perturbations import Perturbation
+from pyomo_dro.solvers.answers.resolve import resolve
 from pyomo_dro.solvers.call import SolverChoice
 from pyomo_dro.solvers.choose import optimizer_for
 from pyomo_dro.solvers.solution import Solution
 
 DEFAULT_TOL = 1e-6
+
+
+class Point(NamedTuple):
+    status: str
+    value: float = math.nan  # the worst-case loss
+    gap: float = math.nan
+    x: Floats | None = None
+    losses: Floats | None = None  # in the samples as they are, where the solve yields them
 
 
 class StalledError(SolverError):
@@ -59,17 +70,25 @@ class ProblemSolver:
         self._check_finished(found, max(tol, stall_gap))
         return found
 
-    def minimise_perturbed(
-        self, ball: Divergence | None, perturbation: Perturbation, tol: float, stall_gap: float
-    ) -> Solution:
-        """As `minimise`, under a perturbation. The model keeps its values."""
-        from pyomo_dro.solvers.perturbed.chance import solve_moved
-
+    def decide(
+        self,
+        divergence: Divergence | None,
+        perturbation: Perturbation | None,
+        tol: float,
+        stall_gap: float = 0.0,
+        start: Floats | None = None,
+    ) -> Point:
+        """As `minimise`, under sets that it sizes. The model keeps its values."""
+        problem = self.problem
+        ball = divergence and divergence.sized(problem.sample_size)
+        if perturbation is None:
+            found = self.minimise(ball, problem.probabilities, tol, stall_gap, start)
+            return Point(found.status, found.value, found.gap, found.x, found.losses)
         check_time(self.control)
-        control, choose = self.control.inner(tol), partial(optimizer_for, solver=self.choice)
-        found = solve_moved(self.problem, perturbation, ball, control, choose, load=False)
-        self._check_finished(found, max(tol, stall_gap))
-        return found
+        solved = resolve(problem, ball, perturbation, self.choice, self.control.inner(tol))
+        self._check_finished(solved, max(tol, stall_gap))
+        x = np.array([solved.decision[v.name] for v in problem.decisions], dtype=float)
+        return Point(solved.status, problem.sense * solved.value, solved.gap, x)
 
     def evaluate(self, x: Floats, multipliers: Floats | None = None) -> ScenarioValues:
         check_time(self.control)

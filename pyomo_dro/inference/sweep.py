@@ -10,12 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pyomo_dro.arrays import Floats
-from pyomo_dro.engine.interfaces import Optimum
 from pyomo_dro.errors import DROError, InfeasibleError, OptionError, UnboundedError
 from pyomo_dro.inference.arguments import one_or_more
 from pyomo_dro.inference.fitting import is_costly
 from pyomo_dro.inference.means.bounds import sampling_error
-from pyomo_dro.inference.solving import DEFAULT_TOL, ProblemSolver
+from pyomo_dro.inference.solving import DEFAULT_TOL, Point, ProblemSolver
 from pyomo_dro.options import number_within
 from pyomo_dro.scenarios.problem import Model, Problem
 from pyomo_dro.sets.ball import Divergence
@@ -35,14 +34,6 @@ class SizeGrid(NamedTuple):
 
     points: int
     widest_rho: float
-
-
-class Point(NamedTuple):
-    status: str
-    value: float = math.nan  # the worst-case loss
-    gap: float = math.nan
-    x: Floats | None = None
-    losses: Floats | None = None  # in the samples as they are, where the solve yields them
 
 
 @dataclass(frozen=True)
@@ -73,19 +64,12 @@ class Sweep:
         """A point for each size. Without a perturbation, each solve starts from the last."""
         problem, gap, start = solver.problem, solver.control.tol, None
         for size in self.sizes:
-            divergence, perturbation = self.sets_at(size)
-            ball = divergence and divergence.sized(problem.sample_size)
             try:
-                if perturbation is None:
-                    found = solver.minimise(ball, problem.probabilities, gap, stall_gap, start)
-                    if tol is None and start is None:
-                        gap = _tolerance_for(problem, found)
-                    start = found.x
-                    yield Point(found.status, found.value, found.gap, found.x, found.losses)
-                else:
-                    solved = solver.minimise_perturbed(ball, perturbation, gap, stall_gap)
-                    x = np.array([solved.decision[v.name] for v in problem.decisions], dtype=float)
-                    yield Point(solved.status, problem.sense * solved.value, solved.gap, x)
+                point = solver.decide(*self.sets_at(size), gap, stall_gap, start)
+                if tol is None and start is None and point.losses is not None:
+                    gap = _tolerance_for(problem, point.value, point.losses)
+                start = point.x
+                yield point
             except (InfeasibleError, UnboundedError) as error:
                 yield Point("infeasible" if isinstance(error, InfeasibleError) else "unbounded")
 
@@ -95,11 +79,11 @@ def unsolvable(status: str) -> DROError:
     return error(f"No size has a decision: the model is {status}. dro.solve names the cause.")
 
 
-def _tolerance_for(problem: Problem, found: Optimum) -> float:
+def _tolerance_for(problem: Problem, value: float, losses: Floats) -> float:
     is_cheap = problem.size < MANY and not is_costly(problem)
-    if is_cheap or problem.sample_size is None or found.value == 0:
+    if is_cheap or problem.sample_size is None or value == 0:
         return DEFAULT_TOL
-    noise = sampling_error(problem, found.losses) / abs(found.value)
+    noise = sampling_error(problem, losses) / abs(value)
     return min(max(NOISE_SHARE * noise, DEFAULT_TOL), COARSE)
 
 

@@ -158,10 +158,10 @@ def tune(
     infeasible, and then least break the expectation and chance constraints, compete. Dependent
     samples are held out in blocks.
 
-    With `time_order`, the folds are runs of the later half of the samples, and
-    each is decided from earlier samples only. If the model has features, each held-out sample is
-    decided with its own, unless `use_features` is False. The folds run on `n_jobs` processes, or on
-    a Dask `client`. After `time_limit` seconds it raises `TimeLimitError`.
+    With `time_order`, the folds are runs of the later half of the samples, and each is decided
+    from earlier samples only. If the model has features, each held-out sample is decided with its
+    own, unless `use_features` is False. The folds run on `n_jobs` processes, or on a Dask
+    `client`. After `time_limit` seconds it raises `TimeLimitError`.
     """
     validation = CrossValidation(folds, criterion, tail, time_order, block_length, seed, tol)
     with public_call(

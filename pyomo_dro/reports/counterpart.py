@@ -12,6 +12,7 @@ from pyomo.core import Constraint, Objective, TransformationFactory
 from pyomo.opt import ProblemFormat
 
 from pyomo_dro.errors import UnsupportedError
+from pyomo_dro.expressions.walker import degree_of
 from pyomo_dro.reports.output import whole_file
 from pyomo_dro.scenarios.declaration import record_of
 from pyomo_dro.scenarios.problem import Model
@@ -32,7 +33,7 @@ def write_counterpart(model: Model, divergence: Any, perturbation: Any, target: 
     if suffix != ".nl":
         for part in model.component_data_objects((Objective, Constraint), active=True):
             body = part.expr if part.ctype is Objective else part.body
-            if body.polynomial_degree() not in (0, 1, 2):
+            if degree_of([body]) > 2:
                 raise UnsupportedError(
                     f"'{part.name}' is nonlinear, which {suffix} cannot hold. Write a .nl file, or "
                     "choose a set that keeps a model linear: total-variation, cvar or box."

@@ -14,8 +14,15 @@ from pyomo_dro.scenarios.problem import Expectation, Expression, Problem, Row, V
 
 
 def has_integers(problem: Problem) -> bool:
-    groups = [problem.decisions, *(template.variables for template in problem.templates)]
-    return any(domain_of(var)[2] and not var.fixed for group in groups for var in group)
+    return _any_integer(problem.decisions) or has_integer_recourse(problem)
+
+
+def has_integer_recourse(problem: Problem) -> bool:
+    return any(_any_integer(template.variables) for template in problem.templates)
+
+
+def _any_integer(variables: list[Variable]) -> bool:
+    return any(domain_of(variable)[2] and not variable.fixed for variable in variables)
 
 
 def is_convex(problem: Problem, *, relaxed: bool = False) -> bool:

@@ -16,11 +16,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 import pandas as pd
+from pyomo.core import Param
 
-from pyomo_dro.arrays import Floats, Ints
+from pyomo_dro.arrays import Bools, Floats, Ints
 from pyomo_dro.expressions.private import Expression as Expression
 from pyomo_dro.expressions.private import Variable as Variable
 from pyomo_dro.expressions.private import sealed
+from pyomo_dro.expressions.walker import leaves_in
 
 if TYPE_CHECKING:
     from pyomo_dro.control import Control
@@ -76,6 +78,14 @@ class Template:
     def __post_init__(self) -> None:
         for expr in (self.outcome, *self.terms):
             sealed(expr)
+
+
+def with_column(template: Template, name: str, values: Floats) -> tuple[Template, Expression]:
+    """The template with one more number for each member, and the Param that stands for it."""
+    param = Param(mutable=True, initialize=float(values[0]), name=name)
+    param.construct()
+    columns = [*template.columns, Column(param, name, name)]
+    return replace(template, columns=columns, data=np.column_stack([template.data, values])), param
 
 
 def data_of(template: Template, member: int = 0) -> dict[int, Any]:
@@ -164,6 +174,27 @@ class Problem:
     def effective_size(self) -> float:
         """The sample size, or without one Kish's effective number of samples, 1 / sum(q^2)."""
         return self.sample_size or 1 / float(self.probabilities @ self.probabilities)
+
+    def held_at(self, x: Floats) -> Problem:
+        """With its first decisions held at x. The rows are kept only for any further decisions."""
+        pairs = zip(self.decisions, x.tolist(), strict=False)
+        rows = [Row(f"the decision {v.name}", v == value) for v, value in pairs if not v.fixed]
+        return replace(self, rows=rows if len(x) == len(self.decisions) else rows + self.rows)
+
+    def terms_with_recourse(self) -> Bools:
+        """For each expectation, whether the recourse can move it."""
+        found = np.zeros(len(self.expectations), bool)
+        for template in self.templates:
+            for k in np.flatnonzero(~found):
+                recourse = set(map(id, template.variables))
+                found[k] = not recourse.isdisjoint(map(id, leaves_in([template.terms[k]])))
+        return found
+
+    def recourse_tables(self, values: Floats) -> list[Floats]:
+        """All the recourse in one vector, as a table of members x variables for each template."""
+        shapes = [(len(t.members), len(t.variables)) for t in self.templates]
+        parts = np.split(values, np.cumsum(np.prod(shapes, axis=1))[:-1])
+        return [part.reshape(shape) for part, shape in zip(parts, shapes, strict=True)]
 
     def subset(self, positions: Ints) -> Problem:
         """The problem on these distinct scenarios alone, without rows that tie scenarios."""

@@ -285,8 +285,8 @@ class Divergence:
         return self._dual_point(losses, self.worst(losses, probabilities).weights, probabilities)
 
     def _dual_point(self, losses: Floats, p: Floats, q: Floats) -> dict[str, Any]:
-        eta, lam = level_and_price(losses, p, self._slope(np.maximum(p / q, 1e-8)))
-        least = float(self._slope(np.array([1e-8]), 0.5)[0])
+        eta, lam = level_and_price(losses, p, slope_of(self, np.maximum(p / q, 1e-8)))
+        least = float(slope_of(self, np.array([1e-8]), 0.5)[0])
         gaps = np.maximum(losses - eta, least * lam)
         return {"level": eta, "price": lam * max(self._sized_radius, 1), "gap": gaps}
 
@@ -304,30 +304,26 @@ class Divergence:
         that grow without limit need no row.
         """
         self._check_conjugate()
-        level = float(self._slope(np.ones(1))[0])
+        level = float(slope_of(self, np.ones(1))[0])
         eta = algebra.variable("level", -level / max(self._sized_radius, 1))
         lam = price(algebra, self._sized_radius)
         gaps = algebra.variables("gap", level / max(self._sized_radius, 1))
         pairs = zip(losses, gaps, strict=True)
         algebra.require_each("cover", (loss <= eta + w for loss, w in pairs))
-        least = float(self._slope(np.array([1e-8]), 0.5)[0])
+        least = float(slope_of(self, np.array([1e-8]), 0.5)[0])
         if least > -1e6:
             algebra.require_each("above", (w >= least * lam for w in gaps))
-        most = float(self._slope(np.array([min(2 / q.min(), 1e30)]), 0.1)[0])
+        most = float(slope_of(self, np.array([min(2 / q.min(), 1e30)]), 0.1)[0])
         most -= 1e-6 * (most - level)  # the conjugate may be singular at the last slope
         if most < 1e6:
             algebra.require_each("below", (w <= most * lam - 2 * FLOOR for w in gaps))
         penalty = algebra.mean(lam * self.conjugate(w / lam) for w in gaps)
         return Dual(eta + self._sized_radius * lam + penalty, eta, lam)
 
-    def _slope(self, t: Floats, step: float = 1e-5) -> Floats:
-        """f'(t), by a central difference of this relative step."""
-        return (self.f(t * (1 + step)) - self.f(t * (1 - step))) / (2 * step * t)
-
     def _check_conjugate(self) -> None:
         self._slope_table()  # checks f
         ratios = np.array([0.31, 0.83, 1.27, 2.9])
-        slopes = self._slope(ratios)
+        slopes = slope_of(self, ratios)
         for slope, expected in zip(slopes.tolist(), slopes * ratios - self.f(ratios), strict=True):
             found = self.conjugate(slope)
             if not abs(found - expected) <= 1e-6 * (abs(expected) + abs(slope)):
@@ -340,6 +336,11 @@ class Divergence:
         if self._table is None:
             self._table = _tabulate(self)
         return self._table
+
+
+def slope_of(divergence: Divergence, t: Floats, step: float = 1e-5) -> Floats:
+    """f'(t), by a central difference of this relative step."""
+    return (divergence.f(t * (1 + step)) - divergence.f(t * (1 - step))) / (2 * step * t)
 
 
 def price(algebra: Algebra, radius: float) -> Any:

@@ -9,10 +9,10 @@ from typing import Any, Self
 
 import numpy as np
 
-from pyomo_dro.arrays import Floats, Ints
+from pyomo_dro.arrays import Floats, Ints, compact
 from pyomo_dro.errors import OptionError
 from pyomo_dro.sets.perturbation_base import SampleSet
-from pyomo_dro.sets.perturbation_regions import MOST_NUMBERS, Region, Trends, compact
+from pyomo_dro.sets.perturbation_regions import MOST_NUMBERS, Region, Trends
 from pyomo_dro.sets.perturbation_sites import Sites, name_given
 
 

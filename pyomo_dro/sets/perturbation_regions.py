@@ -15,19 +15,13 @@ from typing import Self, TypeAlias
 
 import numpy as np
 
-from pyomo_dro.arrays import Floats, Ints
+from pyomo_dro.arrays import Floats, Ints, compact
 
 # By column: 1 or -1 if a move that way never lowers the loss. Other columns are left out.
 Trends: TypeAlias = Mapping[int, int]
 
 _SLACK = 1e-12
 MOST_NUMBERS = 10_000_000  # in one table of vertices
-
-
-def compact(table: Floats) -> Floats:
-    """One row, if all are the same."""
-    same = (table[0] == table[-1]).all() and (table == table[0]).all()
-    return table[:1] if same else table
 
 
 def _rows(table: Floats, samples: Ints) -> Floats:

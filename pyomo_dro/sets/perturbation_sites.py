@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pyomo_dro.arrays import Bools, Floats, Ints
+from pyomo_dro.arrays import Bools, Floats, Ints, compact
 from pyomo_dro.errors import DataError, OptionError
 from pyomo_dro.labels import plain_label
-from pyomo_dro.sets.perturbation_regions import Region, compact
+from pyomo_dro.sets.perturbation_regions import Region
 
 
 @dataclass(frozen=True)

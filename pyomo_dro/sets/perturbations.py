@@ -15,7 +15,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from pyomo_dro.arrays import Floats
+from pyomo_dro.arrays import Floats, compact
 from pyomo_dro.errors import DataError, OptionError
 from pyomo_dro.options import number_within
 from pyomo_dro.sets.by_param import ByParam
@@ -34,7 +34,6 @@ from pyomo_dro.sets.perturbation_regions import (
     FacetRegion,
     NormRegion,
     Region,
-    compact,
     maximise_over,
 )
 from pyomo_dro.sets.perturbation_sites import Sites, checked_size

@@ -12,13 +12,13 @@ from typing import NamedTuple
 import numpy as np
 
 from pyomo_dro.arrays import Floats
+from pyomo_dro.sets.ball import slope_of
 from pyomo_dro.sets.divergences import CVaR, Divergence, TotalVariation
 
 # The values of f / radius at which tangents touch, on each side of t = 1. Between two of them a
 # quadratic f is missed by about 2% of f + radius, and at most 1e-4 of the mass lies past the last.
 _LEVELS = (0.5 * np.sinh(0.25 * np.arange(1, 25))) ** 2
 _EXTREME_RATIO = 1e5  # ratios become coefficients, so none is above this or below its inverse
-_STEP = 1e-5  # of a central difference
 
 
 class PolygonBall(NamedTuple):
@@ -39,10 +39,7 @@ def polygon_ball(divergence: Divergence, *, inner: bool = False) -> PolygonBall:
     if isinstance(divergence, TotalVariation) or radius == math.inf:
         return PolygonBall(ends, 0 * ends, 1 / min(radius, 1), exact=True)
 
-    def slope_at(t: Floats) -> Floats:
-        return (divergence.f(t * (1 + _STEP)) - divergence.f(t * (1 - _STEP))) / (2 * _STEP * t)
-
-    tilt = slope_at(np.ones(1))  # f and f - tilt (t - 1) have the same ball
+    tilt = slope_of(divergence, np.ones(1))  # f and f - tilt (t - 1) have the same ball
 
     @np.errstate(over="ignore")
     def cost_at(t: Floats) -> Floats:
@@ -54,7 +51,7 @@ def polygon_ball(divergence: Divergence, *, inner: bool = False) -> PolygonBall:
         for t in (np.exp(-logs), np.exp(logs))
     ]
     ratios = np.unique(np.concatenate([[1.0], *sides]))
-    costs, slopes = cost_at(ratios), (slope_at(ratios) - tilt) / radius
+    costs, slopes = cost_at(ratios), (slope_of(divergence, ratios) - tilt) / radius
     if inner:
         return PolygonBall(ratios, costs, math.inf, exact=True)
     turns = np.append(True, np.diff(slopes) > 1e-7 * np.abs(slopes[1:]))

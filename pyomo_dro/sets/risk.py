@@ -19,6 +19,7 @@ import numpy as np
 from pyomo_dro.arrays import Bools, Floats
 from pyomo_dro.errors import OptionError
 from pyomo_dro.options import number_within
+from pyomo_dro.quantiles import quantile
 from pyomo_dro.sets.ball import Extreme, RiskMeasure
 
 _THRESHOLD_TOL = 1e-12  # as a share of the distance between two neighbouring losses
@@ -70,12 +71,9 @@ class Risk:
         If the tail is a whole number of samples, every threshold up to the next loss is as good,
         and `highest` gives that one.
         """
-        order = np.flatnonzero(probabilities > 0)
-        order = order[np.argsort(-losses[order])]
-        above = np.cumsum(probabilities[order])
+        used = probabilities > 0
         mass = self.tail * (1 - _MASS_TOL if highest else 1 + _MASS_TOL)
-        place = int(np.searchsorted(above, mass, side="right"))
-        return float(losses[order[min(place, len(order) - 1)]])
+        return float(quantile(losses[used], probabilities[used], mass, slack=0.0))
 
     def scores(self, losses: Floats, probabilities: Floats) -> Floats:
         """g at the best threshold for the finite losses: their mean is the objective."""

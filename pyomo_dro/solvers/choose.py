@@ -17,7 +17,7 @@ from pyomo_dro.engine.oracles.shards import Shards
 from pyomo_dro.errors import UnsupportedError
 from pyomo_dro.scenarios.problem import Problem
 from pyomo_dro.sets.ball import RiskMeasure
-from pyomo_dro.sets.risk import Risk
+from pyomo_dro.sets.risk import Risk, measure_of
 from pyomo_dro.solvers.compiler.program import Compiled, NotLinear, compile_problem
 from pyomo_dro.solvers.fallback import WithFallback
 from pyomo_dro.solvers.risk import ThresholdHidden, ThresholdShown
@@ -33,7 +33,7 @@ class CompiledEngine(Engine):
         self.templates_of, self.risk = compiled.templates_of, risk
 
     def minimise(self, risk: RiskMeasure | None, *args: Any, **options: Any) -> Optimum:
-        return super().minimise(self.risk.under(risk) if self.risk else risk, *args, **options)
+        return super().minimise(measure_of(self.risk, risk), *args, **options)
 
     def recourse(self, optimum: Optimum, control: Control) -> list[Floats]:
         count = 1 + max(int(templates.max()) for templates in self.templates_of)

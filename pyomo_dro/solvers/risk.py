@@ -17,7 +17,7 @@ import numpy as np
 from pyomo_dro.arrays import Bools, Floats
 from pyomo_dro.control import Control
 from pyomo_dro.engine.interfaces import Optimizer, Optimum, ScenarioValues
-from pyomo_dro.expressions.walker import evaluate, leaves_in
+from pyomo_dro.expressions.walker import evaluate
 from pyomo_dro.scenarios.first_stage_bounds import decision_by_id
 from pyomo_dro.scenarios.problem import Problem, columns_of
 from pyomo_dro.scenarios.risk import with_threshold
@@ -44,10 +44,7 @@ class ThresholdHidden:
     @cached_property
     def is_tied(self) -> bool:
         """Whether a scenario's recourse may differ from the best for that scenario alone."""
-        return bool(self.problem.nominal) or any(
-            not set(map(id, template.variables)).isdisjoint(map(id, leaves_in(template.terms)))
-            for template in self.problem.templates
-        )
+        return bool(self.problem.nominal) or bool(self.problem.terms_with_recourse().any())
 
     def minimise(
         self,
@@ -94,9 +91,7 @@ class ThresholdHidden:
     def recourse(self, optimum: Optimum, control: Control) -> list[Floats]:
         if not self.is_tied or optimum.point is None:
             return self.plain.recourse(replace(optimum, point=None), control)
-        shapes = [(len(t.members), len(t.variables)) for t in self.problem.templates]
-        parts = np.split(optimum.point, np.cumsum(np.prod(shapes, axis=1))[:-1])
-        return [part.reshape(shape) for part, shape in zip(parts, shapes, strict=True)]
+        return self.problem.recourse_tables(optimum.point)
 
 
 @dataclass

@@ -5,16 +5,12 @@ Only the conditioning of a written-out dual depends on the result, never its val
 
 from __future__ import annotations
 
-import time
-from dataclasses import replace
-
 import numpy as np
-from pyomo.core.expr.visitor import identify_variables
 
 from pyomo_dro.arrays import Floats, Ints
 from pyomo_dro.control import Control, logger
 from pyomo_dro.errors import DROError
-from pyomo_dro.expressions.walker import evaluate
+from pyomo_dro.expressions.walker import evaluate, free_variables
 from pyomo_dro.scenarios.problem import Expression, Problem, Template, columns_of
 from pyomo_dro.solvers.choose import optimizer_for
 from pyomo_dro.transforms.divergence import Scale
@@ -65,8 +61,7 @@ def _rough_solution(
     try:
         optimizer = optimizer_for(sample)
         for seconds in _SECONDS:
-            deadline = min(control.deadline, time.monotonic() + seconds)
-            with (brief := replace(control.inner(_ROUGH_TOL), deadline=deadline)).stoppable():
+            with (brief := control.inner(_ROUGH_TOL).for_at_most(seconds)).stoppable():
                 optimum = optimizer.minimise(None, sample.probabilities, brief)
                 recourse = optimizer.recourse(optimum, control)
                 break
@@ -87,7 +82,7 @@ def _response(expr: Expression, template: Template, point: dict[int, Floats]) ->
 
     Variables that `point` lacks are added to it, at their values or near 1.
     """
-    variables = list(identify_variables(expr, include_fixed=False))
+    variables = free_variables([expr])
     for variable in variables:
         if id(variable) not in point:
             guess = np.clip(variable.value or 1.0, variable.lb, variable.ub)

@@ -249,6 +249,10 @@ class Solution(Result):
         )
 
 
+def sense_name(sense: int) -> str:
+    return "minimise" if sense > 0 else "maximise"
+
+
 def better_side(sense: str) -> str:
     return "lower" if sense == "minimise" else "higher"
 
@@ -289,7 +293,7 @@ def solution_of(problem: Problem, optimum: Optimum, divergence: Divergence | Non
         outcomes=series(sense * losses + 0.0, "outcome"),
         weights=series(weights, "weight"),
         probabilities=series(probabilities, "probability"),
-        sense="minimise" if sense > 0 else "maximise",
+        sense=sense_name(sense),
         method=optimum.method,
         divergence=divergence,
         variance_penalty=penalty,

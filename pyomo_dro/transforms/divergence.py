@@ -75,7 +75,7 @@ def write_robust(
         robust = written.cost + _average(outcomes, q)
     else:
         block.worst_case = Block(concrete=True)
-        dual = _extreme(block.worst_case, outcomes, q, divergence, scales[0], problem.sense)
+        dual = write_extreme(block.worst_case, outcomes, q, divergence, scales[0], problem.sense)
         robust = written.cost + dual.value
         block.eta = Readout(expr=written.cost + dual.eta)
         block.lam = Readout(expr=dual.lam)
@@ -142,11 +142,11 @@ def _hold(
     else:
         if upper < math.inf:
             block.upper = Block(concrete=True)
-            highest = _extreme(block.upper, terms, q, divergence, scale, 1).value
+            highest = write_extreme(block.upper, terms, q, divergence, scale, 1).value
             require(-math.inf, first + highest, upper)
         if lower > -math.inf:
             block.lower = Block(concrete=True)
-            lowest = _extreme(block.lower, terms, q, divergence, scale, -1).value
+            lowest = write_extreme(block.lower, terms, q, divergence, scale, -1).value
             require(lower, first + lowest, math.inf)
 
 
@@ -154,7 +154,7 @@ def _average(terms: Iterable[Expression], q: Floats) -> Expression:
     return quicksum(weight * term for weight, term in zip(q.tolist(), terms, strict=True))
 
 
-def _extreme(
+def write_extreme(
     block: Any, terms: list[Expression], q: Floats, divergence: Divergence, scale: Scale, sign: int
 ) -> Dual:
     """The highest (sign 1) or lowest (sign -1) expectation of `terms`, in their own units."""

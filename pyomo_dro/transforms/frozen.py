@@ -36,7 +36,7 @@ class Frozen:
         self.kind = "divergence"
         self.probabilities = problem.probabilities
         self.data = problem.templates[0].data
-        self.values = _values_of(_dropped_leaves(problem))
+        self.values = values_of(_dropped_leaves(problem))
         self.ranges: list[tuple[Variable, float, float]] = []
         declaration: Any = record_of(self.model).declaration
         # The counterpart has other variables and numbers in the place of these.
@@ -54,7 +54,7 @@ class Frozen:
             first_stage = set(map(id, entries(declaration.first_stage)))
             self.fixed = [
                 leaf
-                for leaf, _ in _values_of(leaves_in(item.expr for item in replaced))
+                for leaf, _ in values_of(leaves_in(item.expr for item in replaced))
                 if leaf.is_variable_type() and id(leaf) not in first_stage
             ]
         self.snapshot = Snapshot(watched)
@@ -65,7 +65,7 @@ class Frozen:
         symbolic = {id(v) for v in problem.decisions} | {id(copy) for copy, _ in problem.copies}
         symbolic |= {id(c.param) for template in problem.templates for c in template.columns}
         leaves = leaves_in(expr for t in problem.templates for _, expr in expressions_of(t))
-        self.values += _values_of(leaf for leaf in leaves if id(leaf) not in symbolic)
+        self.values += values_of(leaf for leaf in leaves if id(leaf) not in symbolic)
         self.ranges = [(variable, *range_of(variable)) for variable in problem.decisions]
 
     def hold_first_stage(self, problem: Problem) -> None:
@@ -73,7 +73,7 @@ class Frozen:
         self.hold_numbers(problem)
         self.kind = "divergence"
         self.rows = [row for row in problem.rows if getattr(row, "ctype", None) is Constraint]
-        self.values += _values_of(leaves_in(row.expr for row in self.rows))
+        self.values += values_of(leaves_in(row.expr for row in self.rows))
         self.snapshot = Snapshot([*self.snapshot, *self.rows])
 
     def change(self, block: Any) -> str | None:
@@ -119,7 +119,7 @@ class Frozen:
         return None
 
 
-def _values_of(leaves: Iterable[Any]) -> list[tuple[Any, Any]]:
+def values_of(leaves: Iterable[Any]) -> list[tuple[Any, Any]]:
     """The Params and fixed variables among them, each once and with its value."""
     given = {id(leaf): leaf for leaf in leaves if leaf.is_fixed() and leaf.is_component_type()}
     return [(leaf, value(leaf, exception=False)) for leaf in given.values()]

@@ -111,9 +111,7 @@ class MethodRunner:
                     search.keep(found)
 
     def _evaluated(self, search: Search, x: Floats) -> Candidate | None:
-        losses = self.oracles.exact.evaluate(x, search.control).losses
-        is_feasible = search.task.is_feasible(losses)
-        return Candidate(x, losses, search.task.weigh(losses)) if is_feasible else None
+        return search.task.candidate(x, self.oracles.exact.evaluate(x, search.control).losses)
 
     def _level(
         self,

@@ -56,6 +56,10 @@ class Task:
     def is_feasible(self, losses: Floats) -> bool:
         return bool(losses.max(where=self.among, initial=0.0) < math.inf)
 
+    def candidate(self, x: Floats, losses: Floats) -> Candidate | None:
+        """None unless the decision is feasible."""
+        return Candidate(x, losses, self.weigh(losses)) if self.is_feasible(losses) else None
+
 
 @dataclass(frozen=True)
 class Candidate:

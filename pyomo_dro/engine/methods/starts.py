@@ -32,7 +32,7 @@ def first_trial(benders: Benders, start: Floats | None, control: Control) -> Flo
         ):
             return start
     if not benders.program.is_linear:
-        return _interior_point(benders.rows, bounds, control)
+        return _point_inside(benders.rows, bounds, control)
     master.solve_near(np.clip(0.0, *bounds) if start is None else start, 1.0, control)
     return master.decision
 
@@ -50,7 +50,7 @@ def _gives_usable_cut(benders: Benders, x: Floats, control: Control) -> bool:
         return False
     if losses.max() < _HIGHEST:
         return True
-    cold = _interior_point(benders.rows, benders.master.decision_bounds, control)
+    cold = _point_inside(benders.rows, benders.master.decision_bounds, control)
     usual = np.abs(benders.oracles.convex.evaluate(cold, control).losses)
     return bool(losses.max() < _HIGHEST * (1 + usual.max(initial=0.0, where=np.isfinite(usual))))
 
@@ -71,7 +71,7 @@ def subsample_optimum(program: Program, search: Search) -> Floats | None:
     return None if small.best is None else small.best.x
 
 
-def _interior_point(rows: Rows, bounds: Bounds, control: Control) -> Floats:
+def _point_inside(rows: Rows, bounds: Bounds, control: Control) -> Floats:
     """A decision with up to 1 to spare on every inequality, since slopes on one may be infinite."""
     dimension = len(bounds.lower)
     each = Rows(Entries.fixed(np.arange(dimension), np.arange(dimension), 1.0), bounds)

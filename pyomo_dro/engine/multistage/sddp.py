@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pyomo_dro.arrays import Floats, Ints
+from pyomo_dro.arrays import Floats, Ints, key_of
 from pyomo_dro.backends.interface import Termination
 from pyomo_dro.control import Control
 from pyomo_dro.engine.methods.master import FEASIBILITY, OPTIMALITY
@@ -69,6 +69,11 @@ class Sddp:
         if node not in self.masters:
             self.masters[node] = StageMaster(self.graph[node], self.unit)
         return self.masters[node]
+
+    @property
+    def solves(self) -> int:
+        """The work so far, in LP solves."""
+        return sum(stage.solves for stage in self.masters.values())
 
     @cached_property
     def _branches(self) -> list[list[tuple[int, int]]]:
@@ -171,7 +176,6 @@ class Sddp:
 
     def exclude(self, node: int, x: Floats, control: Control) -> None:
         """Keep the nodes before this one from the state, where its relaxation is infeasible."""
-        self.swept_mean = math.nan  # under the base probabilities, of the best policy swept
         self.solves_all = True
         for slopes, limit, _ in self.master(node).feasibility_cuts(x, control):
             if self.dead_end is None and not slopes.any():
@@ -340,7 +344,7 @@ class Sddp:
         return certain_nodes(self.graph)
 
     def _key(self, node: int, state: Floats) -> bytes:
-        return (np.round(state / self.master(node).y_unit[: len(state)], 9) + 0.0).tobytes()
+        return key_of(np.round(state / self.master(node).y_unit[: len(state)], 9))
 
 
 def offer(search: Search, value: float, first: list[NodeChoice]) -> None:

@@ -119,7 +119,7 @@ def _improve(sddp: Sddp, search: Search, passes: int | None, workers: Workers | 
 def _assess(sddp: Sddp, search: Search, is_swept: bool) -> Trained:
     graph, control, certain = sddp.graph, search.control, len(certain_nodes(sddp.graph))
     is_robust, worst = any(node.risk is not None for node in graph), None
-    solves = sum(stage.solves for stage in sddp.masters.values())
+    solves = sddp.solves
     budget = max(_SIMULATION_SHARE * solves, _SIMULATION_SOLVES)
     if search.best is None or not is_swept:
         worst = _estimate(sddp, search, budget, worst=True)
@@ -165,15 +165,12 @@ def _estimate(sddp: Sddp, search: Search, solves: float, *, worst: bool) -> Esti
     losses: list[float] = []
     control, retrainings = search.control.with_grace(), 0
 
-    def spent() -> int:
-        return sum(stage.solves for stage in sddp.masters.values())
-
     if control.deadline < math.inf:
         control = control.inner(share=0.5)
     with control.stoppable():
-        start = spent()
+        start = sddp.solves
         while len(losses) < _FEWEST_PATHS or (
-            len(losses) < _MOST_PATHS and spent() < start + solves
+            len(losses) < _MOST_PATHS and sddp.solves < start + solves
         ):
             losses.append(simulated_loss(sddp, control, worst=worst))
             if losses[-1] == math.inf:

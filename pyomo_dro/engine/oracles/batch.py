@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from pyomo_dro.arrays import Bools, Floats, Ints
+from pyomo_dro.arrays import Bools, Floats, Ints, compact
 from pyomo_dro.control import Control
 from pyomo_dro.engine import oracles
 from pyomo_dro.engine.oracles.closed_form import Hinges, SimpleRecourse
@@ -127,7 +127,7 @@ class BatchOracle:
             component = Component(
                 matrix=inner._replace(col=np.searchsorted(variables, inner.col)).merged(),
                 values=batch.values,
-                cost=cost if np.ptp(cost, axis=1).any() else cost[:, :1],
+                cost=compact(cost.T).T,
                 limits=batch.limits.where(rows),
                 bounds=batch.bounds.where(variables),
                 integer=batch.integer[variables],

@@ -53,11 +53,7 @@ class Bunching:
     def __init__(self, component: Component) -> None:
         self.component = component
         self.rows, self.columns = component.shape
-        matrix = np.zeros(component.shape)
-        matrix[component.matrix.row, component.matrix.col] = component.matrix.weight
-        # With the rows' values r as further variables: [W -I] (y, r) = -activity.
-        self.matrix = np.hstack([matrix, -np.eye(self.rows)])
-        self.lower, self.upper = np.hstack([component.bounds, component.limits])
+        self.matrix, self.lower, self.upper = component.as_equations()  # [W -I] (y, r) = -activity
         self.cost_varies = component.cost.shape[1] > 1
         varying = np.flatnonzero(np.ptp(component.cost, axis=1))
         self.varying_cost = component.cost[varying]

@@ -48,6 +48,13 @@ class Component:
         """Whether the matrix and the costs are the same in every scenario."""
         return not self.matrix.source.any() and self.cost.shape[1] == 1
 
+    def as_equations(self) -> tuple[Floats, Floats, Floats]:
+        """Dense [W -I], and the bounds of (y, r), where r holds the rows' levels. W is fixed."""
+        matrix = np.zeros(self.shape)
+        matrix[self.matrix.row, self.matrix.col] = self.matrix.weight
+        lower, upper = np.hstack([self.bounds, self.limits])
+        return np.hstack([matrix, -np.eye(len(matrix))]), lower, upper
+
     def elastic(self) -> Component:
         """The always feasible problem whose value is the least total violation of the rows."""
         rows, columns = self.shape

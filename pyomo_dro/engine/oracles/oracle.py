@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pyomo_dro.arrays import Bools, Floats, Ints
+from pyomo_dro.arrays import Bools, Floats, Ints, key_of
 from pyomo_dro.control import Control
 from pyomo_dro.engine.oracles.batch import BatchEvaluation, BatchOracle, domain_cuts
 from pyomo_dro.engine.oracles.shards import Shards
@@ -62,7 +62,7 @@ class Oracle:
         control.check()
         if not self._remembered or (x != np.round(x)).any():
             return self._evaluate(x, control)
-        key = (x + 0.0).tobytes()
+        key = key_of(x)
         known = self._recent.pop(key, None)
         self._recent[key] = known or self._evaluate(x, control)
         if len(self._recent) > self._remembered:

@@ -10,6 +10,7 @@ import numpy as np
 from pyomo_dro.arrays import Bools, Floats, Ints, components, sums_by_group
 from pyomo_dro.engine.program.program import Batch
 from pyomo_dro.matrices import Bounds, Entries
+from pyomo_dro.ranges import product_range
 
 
 class DefinedVariables(NamedTuple):
@@ -98,14 +99,9 @@ def _range(entries: Entries, count: int, box: Bounds, values: Floats) -> Bounds:
     """Bounds on each row's value, over the box and all scenarios."""
     sources, source = np.unique(entries.source, return_inverse=True)
     extremes = np.array([(values[k].min(), values[k].max()) for k in sources]).reshape(-1, 2)
-    coefs = entries.weight * extremes[source].T
-    with np.errstate(invalid="ignore"):
-        corners = coefs[:, None] * np.array(box.where(entries.col))
-    corners = np.where(np.isnan(corners), 0.0, corners).reshape(4, -1)
-    return Bounds(
-        sums_by_group(entries.row, corners.min(axis=0), count),
-        sums_by_group(entries.row, corners.max(axis=0), count),
-    )
+    lowest, highest = entries.weight * extremes[source].T
+    ends = product_range((lowest, highest), box.where(entries.col))
+    return Bounds(*(sums_by_group(entries.row, end, count) for end in ends))
 
 
 def components_of(row: Ints, variable: Ints, row_count: int, count: int) -> tuple[Ints, Ints]:

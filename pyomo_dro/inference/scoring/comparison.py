@@ -34,7 +34,7 @@ from pyomo_dro.scenarios.problem import Model, Problem
 from pyomo_dro.solvers.call import SolverChoice, public_call
 from pyomo_dro.solvers.chance.reliability import missed_chances, shares_of
 from pyomo_dro.solvers.given import GivenDecision, named_values
-from pyomo_dro.solvers.solution import better_side
+from pyomo_dro.solvers.solution import better_side, sense_name
 
 _CHANCES = 5  # columns of reliability in a summary
 _TIED = 1e-6  # relative: two solves of one problem differ by this much
@@ -228,7 +228,7 @@ def comparison_of(
         violated=violated,
         confidence=confidence,
         tail=tail,
-        sense="minimise" if sense > 0 else "maximise",
+        sense=sense_name(sense),
         in_sample=in_sample,
         reliability=pd.DataFrame(shares, names) if problem.chances else None,
     )

@@ -48,10 +48,8 @@ def score_policy(
 
 def problem_of_paths(horizon: Horizon, paths: Paths, *, is_new: bool) -> Problem:
     size = sample_size_of(paths.probabilities, None if is_new else horizon.sample_size)
-    known = horizon.model, horizon.replaced[0], horizon.sense
-    problem = Problem(*known, [], 0.0, [], [], paths.labels, paths.probabilities, size)
+    problem = horizon.as_problem(paths.labels, paths.probabilities, size)
     problem.ordered = is_new or horizon.probabilities is not None
-    problem.risk = horizon.risk
     return problem
 
 

@@ -13,7 +13,6 @@ import numpy as np
 from pyomo_dro.arrays import Bools, Floats
 from pyomo_dro.engine.interfaces import ScenarioValues
 from pyomo_dro.errors import InfeasibleError, UnboundedError
-from pyomo_dro.expressions.walker import leaves_in
 from pyomo_dro.inference.means.bounds import supported
 from pyomo_dro.inference.scoring.decisions import decision_vector
 from pyomo_dro.inference.scoring.tied_recourse import Score, TiedRecourse, with_objective
@@ -64,13 +63,7 @@ class Scorer:
 
     @cached_property
     def holds_recourse(self) -> Bools:
-        """For each expectation, whether the recourse can move it."""
-        found = np.zeros(len(self.problem.expectations), bool)
-        for template in self.problem.templates:
-            for k in np.flatnonzero(~found):
-                recourse = {id(variable) for variable in template.variables}
-                found[k] = any(id(leaf) in recourse for leaf in leaves_in([template.terms[k]]))
-        return found
+        return self.problem.terms_with_recourse()
 
     def score_named(
         self, named: Mapping[str, float], declared: Problem, *, priced: bool = False

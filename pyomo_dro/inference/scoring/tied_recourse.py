@@ -19,10 +19,10 @@ from pyomo_dro.arrays import Bools, Floats
 from pyomo_dro.control import logger
 from pyomo_dro.engine.interfaces import Optimum, ScenarioValues
 from pyomo_dro.errors import InfeasibleError, SolverError, UnboundedError, UnsupportedError
-from pyomo_dro.inference.fitting import any_integer
 from pyomo_dro.inference.scoring.decisions import NOISE, SLACK
 from pyomo_dro.inference.solving import DEFAULT_TOL, ProblemSolver
-from pyomo_dro.scenarios.problem import Column, Expression, Problem, Row, Template
+from pyomo_dro.scenarios.convexity import has_integer_recourse
+from pyomo_dro.scenarios.problem import Expression, Problem, Row, Template, with_column
 from pyomo_dro.sets.mean_bounds import spread
 
 # A limit at the very edge of what the recourse can reach may look infeasible to a solver. These are
@@ -74,8 +74,7 @@ class TiedRecourse:
     ) -> None:
         self.solver, self.x, self.movable, self.alone = solver, x, movable, alone
         problem = solver.problem
-        pairs = zip(problem.decisions, x.tolist(), strict=True)
-        self.problem = replace(problem, rows=[Row(v.name, v == value) for v, value in pairs])
+        self.problem = problem.held_at(x)
         self.q = problem.probabilities
         self.limits = np.reshape([(e.lower, e.upper) for e in problem.expectations], (-1, 2)).T
         # What makes the violations of different constraints comparable.
@@ -105,8 +104,7 @@ class TiedRecourse:
 
     def _prices(self, found: _PricedEvaluation, limits: Floats) -> Floats:
         """The duals. Without them, the saving from a standard error more of each allowance."""
-        variables = (y for template in self.problem.templates for y in template.variables)
-        if np.isfinite(found.prices).all() and not any_integer(variables):
+        if np.isfinite(found.prices).all() and not has_integer_recourse(self.problem):
             return found.prices
         prices = np.zeros(len(found.prices))
         for k in np.flatnonzero(self.movable):
@@ -273,12 +271,7 @@ def _with_losses_at_most(problem: Problem, caps: Floats) -> Problem:
         loss, own = problem.sense * (problem.cost + template.outcome), caps[template.members]
         cap = float(own[0])
         if len(own) > 1:
-            cap = pyo.Param(mutable=True, initialize=cap, name="loss")
-            cap.construct()
-            columns = [*template.columns, Column(cap, "loss", "loss")]
-            template = replace(
-                template, columns=columns, data=np.column_stack([template.data, own])
-            )
+            template, cap = with_column(template, "loss", own)
         if template.variables and not isinstance(row := loss <= cap, bool | np.bool_):
             template = replace(template, rows=[*template.rows, Row("loss", row)])
         templates.append(template)

@@ -15,7 +15,7 @@ from pyomo_dro.scenarios.contents import Contents
 from pyomo_dro.scenarios.data.samples import SampleTable
 from pyomo_dro.scenarios.multistage.reading import HorizonTerms
 from pyomo_dro.scenarios.multistage.steps import OBJECTIVE, Step, WholeHorizon
-from pyomo_dro.scenarios.problem import Model, Variable
+from pyomo_dro.scenarios.problem import Model, Problem, Variable
 from pyomo_dro.scenarios.stages import Situation
 from pyomo_dro.sets.risk import Risk
 
@@ -63,6 +63,11 @@ class Horizon:
 
     def data_at(self, step: int, table: Floats) -> Floats:
         return table[:, np.array(self.steps[step].data, int) - len(self.copies)]
+
+    def as_problem(self, labels: pd.Index, probabilities: Floats, size: float | None) -> Problem:
+        """Paths as the scenarios of a problem with nothing to solve."""
+        known = self.model, self.replaced[0], self.sense
+        return Problem(*known, [], 0.0, [], [], labels, probabilities, size, risk=self.risk)
 
     def stage_table(self) -> pd.DataFrame:
         """What was found: each stage's variables, its uncertain numbers and the state it leaves."""

@@ -73,8 +73,8 @@ class Step(NamedTuple):
 def summarise_past(whole: WholeHorizon) -> None:
     """Where later rows use the past only through a few sums, make those sums the state.
 
-    A limit on the orders so far then needs one number, and so
-    does stock less backlog. The steps must form a chain.
+    A limit on the orders so far then needs one number, and so does stock less backlog. The steps
+    must form a chain.
     """
     (row, col, source, weight), steps = whole.entries, whole.entry_steps
     home = np.where(col == CONSTANT, steps, whole.step_of[col])

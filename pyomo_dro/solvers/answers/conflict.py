@@ -11,7 +11,6 @@ import contextlib
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -28,9 +27,9 @@ from pyomo_dro.scenarios.first_stage_bounds import columns_of_decisions, decisio
 from pyomo_dro.scenarios.problem import Problem, data_of
 from pyomo_dro.sets.ball import Divergence
 from pyomo_dro.sets.perturbations import Perturbation
+from pyomo_dro.solvers.answers.resolve import resolve
 from pyomo_dro.solvers.answers.solved import alone
 from pyomo_dro.solvers.call import SolverChoice
-from pyomo_dro.solvers.choose import optimizer_for
 from pyomo_dro.transforms.chance.sides import ChanceRows
 
 _SECONDS = 5.0  # for the search; when they run out, the set is larger than it need be
@@ -84,7 +83,7 @@ class _ConflictSearch:
         templates = [replace(template, outcome=0.0) for template in problem.templates]
         self.problem = replace(problem, cost=0.0, templates=templates, risk=None)
         self.original, self.divergence, self.perturbation = problem, divergence, perturbation
-        self.choose, self.control = partial(optimizer_for, solver=solver), control
+        self.solver, self.control = solver, control
         self.rows: list[Member] = []
         self.bounds: list[Member] = []
 
@@ -92,7 +91,7 @@ class _ConflictSearch:
         logger.info("looking for the constraints that conflict")
         if self.perturbation is not None:
             try:
-                self.choose(self.problem).minimise(None, self.problem.probabilities, self.control)
+                resolve(self.problem, None, None, self.solver, self.control)
             except InfeasibleError as error:  # the data as given is the cause
                 self.perturbation, suspects = None, error.suspects
         if self.perturbation is None and suspects is not None and self._by_iis(suspects):
@@ -174,13 +173,7 @@ class _ConflictSearch:
         self.control.check()
         divergence = self.divergence if problem.expectations else None
         try:
-            if self.perturbation is None:
-                self.choose(problem).minimise(divergence, problem.probabilities, self.control)
-            else:
-                from pyomo_dro.solvers.perturbed.solve import solve_perturbed
-
-                sets = self.perturbation, divergence
-                solve_perturbed(problem, *sets, self.control, self.choose, load=False)
+            resolve(problem, divergence, self.perturbation, self.solver, self.control)
         except DROError as error:
             return isinstance(error, InfeasibleError)
         return False

@@ -12,7 +12,7 @@ import contextlib
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -35,8 +35,8 @@ from pyomo_dro.scenarios.first_stage_bounds import (
 )
 from pyomo_dro.scenarios.problem import Column, Expectation, Problem, Row, Template, Variable
 from pyomo_dro.scenarios.risk import with_threshold
+from pyomo_dro.solvers.answers.resolve import resolve
 from pyomo_dro.solvers.answers.scenario_lp import scenario_duals
-from pyomo_dro.solvers.choose import optimizer_for
 from pyomo_dro.solvers.compiler.program import NotLinear, compile_problem
 from pyomo_dro.transforms.chance.sides import ChanceRows
 
@@ -277,7 +277,9 @@ class Prices:
 
         def least_loss(levels: Floats) -> float:
             try:
-                return self._least_loss(pinned(levels), control)
+                sets = self.solved.divergence, self.solved.perturbation
+                found = resolve(pinned(levels), *sets, self.solved.solver, control)
+                return self.problem.sense * found.value
             except InfeasibleError:
                 return math.inf
 
@@ -300,16 +302,6 @@ class Prices:
             max(excesses(row.expr, 0.0, decision_by_id(self.problem, self.solved.x)))
             < -_STEP * size
         )
-
-    def _least_loss(self, problem: Problem, control: Control) -> float:
-        solved = self.solved
-        choose = partial(optimizer_for, solver=solved.solver)
-        if solved.perturbation is None:
-            return choose(problem).minimise(solved.divergence, problem.probabilities, control).value
-        from pyomo_dro.solvers.perturbed.solve import solve_perturbed
-
-        sets = solved.perturbation, solved.divergence
-        return problem.sense * solve_perturbed(problem, *sets, control, choose, load=False).value
 
 
 def _orientation(row: Any) -> int:

@@ -7,8 +7,6 @@ every kind of constraint at once, and gives the objective in each scenario for a
 from __future__ import annotations
 
 import math
-from dataclasses import replace
-from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -21,9 +19,10 @@ from pyomo_dro.scenarios.first_stage_bounds import (
     decision_bounds,
     decision_by_id,
 )
-from pyomo_dro.scenarios.problem import Problem, Row
-from pyomo_dro.solvers.choose import optimizer_for
-from pyomo_dro.solvers.solution import Solution, solution_of
+from pyomo_dro.scenarios.problem import Problem
+from pyomo_dro.sets.mean_bounds import spread
+from pyomo_dro.solvers.answers.resolve import resolve
+from pyomo_dro.solvers.solution import Solution
 
 if TYPE_CHECKING:
     from pyomo_dro.solvers.answers.solved import SolvedModel
@@ -55,24 +54,14 @@ def rounded_decision(solved: SolvedModel, solution: Solution) -> Floats:
         if any(excess > 0 for row in problem.rows for excess in excesses(row.expr, _SLACK, point)):
             continue
         try:
-            if _is_as_good(_solved_at(solved, candidate, control), solution, problem):
+            sets = solved.divergence, solved.perturbation
+            found = resolve(problem.held_at(candidate), *sets, solved.solver, control)
+            if _is_as_good(found, solution, problem):
                 return candidate
         except DROError:  # infeasible, or out of time
             if not control.seconds_left:
                 break
     return x
-
-
-def _solved_at(solved: SolvedModel, x: Floats, control: Control) -> Solution:
-    pairs = zip(solved.problem.decisions, x.tolist(), strict=True)
-    pins = [Row(variable.name, variable == value) for variable, value in pairs]
-    held = replace(solved.problem, rows=[*solved.problem.rows, *pins])
-    choose, ball = partial(optimizer_for, solver=solved.solver), solved.divergence
-    if solved.perturbation is None:
-        return solution_of(held, choose(held).minimise(ball, held.probabilities, control), ball)
-    from pyomo_dro.solvers.perturbed.chance import solve_moved
-
-    return solve_moved(held, solved.perturbation, ball, control, choose, load=False)
 
 
 def _is_as_good(found: Solution, best: Solution, problem: Problem) -> bool:
@@ -87,8 +76,7 @@ def _is_as_good(found: Solution, best: Solution, problem: Problem) -> bool:
     noise, q = 0.0, problem.probabilities
     differences = found.outcomes.to_numpy()[q > 0] - best.outcomes.to_numpy()[q > 0]
     if problem.sample_size and np.isfinite(differences).all():
-        variance = q[q > 0] @ (differences - q[q > 0] @ differences) ** 2
-        noise = math.sqrt(variance / problem.sample_size)
+        noise = spread(differences, q[q > 0]) / math.sqrt(problem.sample_size)
     scale = abs(best.value)
     lost = problem.sense * (found.value - best.value)
     return lost <= max(TOL * scale, min(noise, MOST_LOST * scale))

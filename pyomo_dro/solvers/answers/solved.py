@@ -20,10 +20,11 @@ from pyomo_dro.control import Control, logger
 from pyomo_dro.engine.interfaces import Optimum, ScenarioValues
 from pyomo_dro.errors import DROError, OptionError
 from pyomo_dro.expressions.walker import Columns, Value, Walker, bounds_of, is_constant
+from pyomo_dro.labels import index_from
 from pyomo_dro.scenarios.builder.recipe import Recipe
 from pyomo_dro.scenarios.declaration import record_of
 from pyomo_dro.scenarios.first_stage_bounds import decision_by_id
-from pyomo_dro.scenarios.problem import Column, Problem, Row, columns_of
+from pyomo_dro.scenarios.problem import Problem, Row, columns_of, with_column
 from pyomo_dro.sets.ball import Divergence
 from pyomo_dro.sets.perturbations import Perturbation
 from pyomo_dro.solvers.answers.names import Catalogue, Name, NamedEntry
@@ -231,13 +232,11 @@ class SolvedModel:
             chances = ChanceOptimizer(problem, partial(optimizer_for, solver=self.solver))
             return chances.recourse_at(self.x, self.met[:, feasible], None, q, control)
         if problem.expectations or problem.nominal:
-            pairs = zip(problem.decisions, self.x.tolist(), strict=True)
-            held = replace(problem, rows=[Row(v.name, v == value) for v, value in pairs])
-            optimizer = optimizer_for(held, self.solver)
+            optimizer = optimizer_for(problem.held_at(self.x), self.solver)
             optimum = optimizer.minimise(None, q, control)
         else:
             optimizer = optimizer_for(problem, self.solver)
-            optimum = Optimum(self.x, math.nan, math.nan, math.nan, "optimal", q, q, q)
+            optimum = Optimum.at(self.x, q)
         return optimizer.recourse(optimum, control)
 
 
@@ -257,26 +256,21 @@ def _with_terms_held(problem: Problem, terms: Floats) -> Problem:
     """The scenarios alone, each with the share of the expectations' limits that it had."""
     templates = []
     for template in problem.templates:
-        rows, columns, data = list(template.rows), list(template.columns), [template.data]
+        rows = list(template.rows)
         for item, term, levels in zip(problem.expectations, template.terms, terms, strict=True):
             own = np.nan_to_num(levels[template.members], posinf=0.0, neginf=0.0)
             for sign, limit in ((1, item.upper), (-1, item.lower)):
                 if math.isfinite(limit) and not is_constant(term):
-                    cap = Param(mutable=True, initialize=0.0, name="level")
-                    cap.construct()
-                    columns.append(Column(cap, "level", "level"))
-                    data.append((sign * own + _ROOM * np.abs(own))[:, None])
+                    template, cap = with_column(template, "level", sign * own + _ROOM * np.abs(own))
                     rows.append(Row(item.source.name, sign * (item.first + term) <= cap))
-        templates.append(
-            replace(template, rows=rows, terms=[], columns=columns, data=np.hstack(data))
-        )
+        templates.append(replace(template, rows=rows, terms=[]))
     return replace(problem, templates=templates, expectations=[], written_out=False)
 
 
 def _index(keys: list[Key]) -> pd.Index:
     if len(set(map(len, keys))) == 1 and len(keys[0]) > 1:
         return pd.MultiIndex.from_tuples(keys)
-    return pd.Index([key[0] if len(key) == 1 else key for key in keys], tupleize_cols=False)
+    return pd.Index(list(map(index_from, keys)), tupleize_cols=False)
 
 
 def _text(name: Name) -> str:

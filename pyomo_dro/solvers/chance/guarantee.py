@@ -31,7 +31,7 @@ from pyomo_dro.errors import (
     UnsupportedError,
 )
 from pyomo_dro.expressions.walker import evaluate
-from pyomo_dro.quantiles import quantile
+from pyomo_dro.quantiles import are_equal, quantile
 from pyomo_dro.scenarios.first_stage_bounds import decision_by_id
 from pyomo_dro.scenarios.movable import with_movable_data
 from pyomo_dro.scenarios.problem import Chance, Problem
@@ -94,7 +94,7 @@ class Guarantee:
         problem, size = self.problem, len(samples)
         c = max(self.chances, key=lambda c: self._fewest(c))
         chance, q = self.chances[c], problem.probabilities[samples]
-        if np.ptp(q) > 1e-9 * q.max() or (problem.sample_size or math.inf) < size - 0.5:
+        if not are_equal(q) or (problem.sample_size or math.inf) < size - 0.5:
             raise UnsupportedError(
                 f"confidence= for '{chance.name}' needs independent samples of equal probability. "
                 "Declare the observations one by one, or leave confidence= out."

@@ -15,6 +15,7 @@ from pyomo_dro.control import Control, logger
 from pyomo_dro.engine.interfaces import Optimizer, Optimum, ScenarioValues, relative_gap
 from pyomo_dro.errors import InfeasibleError, TimeLimitError, UnboundedError, UnsupportedError
 from pyomo_dro.expressions.walker import leaves_in
+from pyomo_dro.quantiles import ROUNDING
 from pyomo_dro.scenarios.first_stage_bounds import columns_of_decisions
 from pyomo_dro.scenarios.problem import Problem, Row
 from pyomo_dro.sets.ball import Divergence, RiskMeasure
@@ -123,7 +124,7 @@ class ChanceOptimizer:
         """All that pass are safe at once, so any of them may be picked."""
         for x, holds in reversed(guarantee.passing(control)):
             levels = [1 - chance.probability for chance in self.problem.chances]
-            if (~holds @ q <= np.array(levels) + 1e-9).all():
+            if (~holds @ q <= np.array(levels) + ROUNDING).all():
                 with suppress(InfeasibleError):
                     found = self.policy.fixed_at(x, holds, ball, q, control)[1]
                     return self.result(found, holds, [GUARANTEED], ball, q)
@@ -190,7 +191,7 @@ class ChanceOptimizer:
     ) -> list[Floats]:
         """The best recourse that meets the constraints where `holds` says so."""
         problem, policy = self.problem, self.policy
-        optimizer, plain = None, Optimum(x, math.nan, math.nan, math.nan, "optimal", q, q, q)
+        optimizer, plain = None, Optimum.at(x, q)
         if problem.expectations or problem.nominal:
             optimizer, plain = policy.fixed_at(x, holds, ball, q, control)
         found = (optimizer or policy.optimizer(holds)).recourse(plain, control)

@@ -10,7 +10,7 @@ import numpy as np
 from pyomo_dro.arrays import Bools, Floats
 from pyomo_dro.control import Control
 from pyomo_dro.engine.interfaces import Optimizer, Optimum
-from pyomo_dro.scenarios.problem import Problem, Row
+from pyomo_dro.scenarios.problem import Problem
 from pyomo_dro.sets.ball import RiskMeasure
 from pyomo_dro.transforms.chance.sides import TOLERANCE, ChanceRows
 
@@ -56,7 +56,5 @@ class RecoursePolicy:
         self, x: Floats, holds: Bools, ball: RiskMeasure | None, q: Floats, control: Control
     ) -> tuple[Optimizer, Optimum]:
         """The best recourse for the decision, also where constraints tie the samples together."""
-        pairs = zip(self.problem.decisions, x.tolist(), strict=True)
-        rows = [Row(f"the decision {v.name}", v == value) for v, value in pairs if not v.fixed]
-        optimizer = self.choose(replace(self.plain(holds), rows=rows))
+        optimizer = self.choose(self.plain(holds).held_at(x))
         return optimizer, replace(optimizer.minimise(ball, q, control.inner()), x=x)

@@ -15,18 +15,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyomo.environ as pyo
-from pyomo.core.expr.visitor import identify_variables
 
 from pyomo_dro.arrays import Bools, Floats
 from pyomo_dro.backends.highs_driver import driver_for
 from pyomo_dro.backends.pyomo_solver import Answer, Driver
 from pyomo_dro.control import Control, logger
 from pyomo_dro.errors import UnsupportedError
-from pyomo_dro.expressions.walker import is_constant
+from pyomo_dro.expressions.walker import degree_of, free_variables, is_constant, number_of
 from pyomo_dro.scenarios.problem import Expression
-from pyomo_dro.solvers.external.copy import Copy, degree_of
+from pyomo_dro.solvers.external.copy import Copy
 from pyomo_dro.solvers.external.scaling import MODERATE
-from pyomo_dro.solvers.external.values import FEASIBLE, broken_among, holds, number_of
+from pyomo_dro.solvers.external.values import FEASIBLE, broken_among, holds
 
 Writer = Callable[[Any], Expression]  # adds rows to a workspace, and returns the objective
 
@@ -219,7 +218,7 @@ class CheckedSolver:
             if answer.ending == "solved" and copy.beyond(RUNAWAY).any():
                 answer = Answer("unbounded")
             broken = broken_among(self._rows())
-            for variable in (v for row in broken for v in identify_variables(row.body, False)):
+            for variable in free_variables(row.body for row in broken):
                 if not variable.is_continuous() and answer.ending == "solved":
                     return answer, copy.position_of(variable)
             value = number_of(objective)

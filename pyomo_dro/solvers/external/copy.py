@@ -19,7 +19,14 @@ from pyomo_dro.engine.interfaces import ScenarioValues
 from pyomo_dro.expressions.linear import read_rows
 from pyomo_dro.expressions.private import set_values
 from pyomo_dro.expressions.relations import excesses
-from pyomo_dro.expressions.walker import bounds_of, is_constant, leaves_in, operations_in
+from pyomo_dro.expressions.walker import (
+    bounds_of,
+    degree_of,
+    is_constant,
+    leaves_in,
+    number_of,
+    operations_in,
+)
 from pyomo_dro.scenarios.problem import Expression, Problem, Variable
 from pyomo_dro.solvers.external.scaling import (
     MODERATE,
@@ -29,7 +36,7 @@ from pyomo_dro.solvers.external.scaling import (
     rounded_unit,
     typical_length,
 )
-from pyomo_dro.solvers.external.values import FEASIBLE, ReadOnce, number_of, numbers_of
+from pyomo_dro.solvers.external.values import FEASIBLE, ReadOnce, numbers_of
 from pyomo_dro.transforms.write_out import stand_alone
 
 SHORT_STEP = 1e-7  # for a slope by differences
@@ -414,12 +421,6 @@ def _is_root(expr: Expression) -> bool:
 def weighted(weights: Floats, expressions: list[Expression]) -> Expression:
     pairs = zip(weights.tolist(), expressions, strict=True)
     return pyo.quicksum(weight * expr for weight, expr in pairs if weight)
-
-
-def degree_of(expressions: list[Expression]) -> float:
-    """The highest degree as a polynomial; infinite for any other function."""
-    degrees = (0 if is_constant(expr) else expr.polynomial_degree() for expr in expressions)
-    return max((math.inf if degree is None else degree for degree in degrees), default=0)
 
 
 def _rewrite(row: Any, swaps: dict[int, Expression], unit: float = 1.0) -> None:

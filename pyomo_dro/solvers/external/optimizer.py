@@ -24,12 +24,13 @@ from pyomo_dro.errors import (
     TimeLimitError,
     UnsupportedError,
 )
+from pyomo_dro.expressions.walker import degree_of
 from pyomo_dro.garbage import building_to_last
 from pyomo_dro.scenarios.convexity import has_integers, is_convex
 from pyomo_dro.scenarios.problem import Problem
 from pyomo_dro.sets.ball import Divergence, RiskMeasure
 from pyomo_dro.solvers.external.checked import CheckedSolver
-from pyomo_dro.solvers.external.copy import Copy, degree_of
+from pyomo_dro.solvers.external.copy import Copy
 from pyomo_dro.solvers.external.cutting_planes import CuttingPlanes
 from pyomo_dro.solvers.external.recourse import PyomoRecourse
 from pyomo_dro.solvers.external.relaxation import Relaxation
@@ -161,10 +162,7 @@ class ExternalOptimizer:
         if (point := optimum.point) is None or (point[: len(optimum.x)] != optimum.x).any():
             self.evaluate(optimum.x, control)
             point = self.copy.point() * self.copy.lengths
-        shapes = [(len(t.members), len(t.variables)) for t in self.problem.templates]
-        ends = np.cumsum([len(self.problem.decisions), *map(math.prod, shapes)])
-        parts = np.split(point, ends)[1:-1]
-        return [part.reshape(shape) for part, shape in zip(parts, shapes, strict=True)]
+        return self.problem.recourse_tables(point[len(self.problem.decisions) :])
 
     def _pricing_solvers(self) -> list[CheckedSolver]:
         """SCIP returns no duals, nor does Gurobi for quadratic rows. These two may stand in."""

@@ -21,13 +21,13 @@ from pyomo_dro.engine.methods.infeasibility import across_scenarios, check_feasi
 from pyomo_dro.engine.methods.search import Task
 from pyomo_dro.engine.methods.worst_case_rows import WorstCaseRows
 from pyomo_dro.errors import InfeasibleError, SolverError
-from pyomo_dro.expressions.walker import is_constant
+from pyomo_dro.expressions.walker import degree_of, is_constant, number_of
 from pyomo_dro.matrices import Bounds, Rows
 from pyomo_dro.scenarios.problem import Expression
 from pyomo_dro.sets.ball import Divergence
 from pyomo_dro.solvers.external.checked import CheckedSolver, PyomoProblem
-from pyomo_dro.solvers.external.copy import Copy, degree_of, weighted
-from pyomo_dro.solvers.external.values import number_of, numbers_of
+from pyomo_dro.solvers.external.copy import Copy, weighted
+from pyomo_dro.solvers.external.values import numbers_of
 from pyomo_dro.transforms.bulk_components import add_variables, indexed_rows
 from pyomo_dro.transforms.divergence import Scale, write_robust
 from pyomo_dro.transforms.write_out import ROUNDING

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,15 +11,10 @@ from pyomo.core.expr.visitor import identify_variables
 from pyomo_dro.arrays import Floats, Ints, sums_by_group
 from pyomo_dro.expressions.linear import read_rows
 from pyomo_dro.expressions.relations import excesses
-from pyomo_dro.expressions.walker import Columns, evaluate
+from pyomo_dro.expressions.walker import number_of
 from pyomo_dro.scenarios.problem import Expression
 
 FEASIBLE = 1e-6  # how far a row may be violated, relative to its sides
-
-
-def number_of(expr: Expression, known: Columns | None = None) -> float:
-    number = evaluate(expr, known or {})
-    return math.nan if isinstance(number, complex) else float(number)
 
 
 def numbers_of(expressions: list[Expression]) -> Floats:

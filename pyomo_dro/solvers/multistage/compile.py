@@ -38,10 +38,7 @@ def paths_problem(horizon: Horizon) -> Problem:
             "dro.declare_stages."
         )
     samples = Template(np.arange(len(q)), [], [], 0.0, [], table.columns, table.data)
-    known = horizon.model, horizon.replaced[0], horizon.sense
-    return Problem(
-        *known, [], 0.0, [], [samples], table.labels, q, horizon.sample_size, risk=horizon.risk
-    )
+    return replace(horizon.as_problem(table.labels, q, horizon.sample_size), templates=[samples])
 
 
 def compile_horizon(

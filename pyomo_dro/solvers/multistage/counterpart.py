@@ -23,13 +23,14 @@ from pyomo_dro.scenarios.multistage.describe import describe_horizon
 from pyomo_dro.scenarios.multistage.horizon import Horizon
 from pyomo_dro.scenarios.multistage.periods import read_paths
 from pyomo_dro.scenarios.problem import Expression, Model
+from pyomo_dro.scenarios.risk import risk_adjusted
 from pyomo_dro.scenarios.snapshot import Snapshot
 from pyomo_dro.sets.ball import Divergence
 from pyomo_dro.sets.risk import RobustRisk
 from pyomo_dro.solvers.multistage.compile import compile_horizon, relaxed
 from pyomo_dro.solvers.multistage.solve import check_writable
-from pyomo_dro.transforms.divergence import Scale, _extreme
-from pyomo_dro.transforms.frozen import Frozen, guard
+from pyomo_dro.transforms.divergence import Scale, write_extreme
+from pyomo_dro.transforms.frozen import Frozen, guard, values_of
 
 
 def nested_counterpart(
@@ -130,15 +131,17 @@ def _future(block: Any, node: GraphNode, later: list[Expression], scale: Scale) 
     if isinstance(risk, RobustRisk):
         block.level = Var(initialize=scale.centre)
         block.excess = Var(range(len(q)), bounds=(0, None), initialize=scale.spread)
-        block.tail = Constraint(range(len(q)), rule=lambda b, k: later[k] - b.level <= b.excess[k])
-        tail, weight = max(risk.risk.tail, 1e-9), risk.risk.weight
-        tails = (block.level + block.excess[k] / tail for k in range(len(q)))
-        later = [(1 - weight) * a + weight * b for a, b in zip(later, tails, strict=True)]
+        pairs = [
+            risk_adjusted(risk.risk, 1, loss, block.level, excess)
+            for loss, excess in zip(later, block.excess.values(), strict=True)
+        ]
+        block.tail = Constraint(range(len(q)), rule=lambda _, k: pairs[k][1])
+        later = [adjusted for adjusted, _ in pairs]
         risk = risk.ball
     if not isinstance(risk, Divergence):
         return quicksum(p * loss for p, loss in zip(q.tolist(), later, strict=True))
     block.worst_case = Block(concrete=True)
-    dual = _extreme(block.worst_case, later, q, risk, scale, 1)
+    dual = write_extreme(block.worst_case, later, q, risk, scale, 1)
     block.future = Var(initialize=1.0)
     block.covers = Constraint(expr=(dual.value - scale.centre) / scale.spread <= block.future)
     return scale.centre + scale.spread * block.future
@@ -155,9 +158,7 @@ class FrozenHorizon(Frozen):
         self.snapshot = Snapshot([*horizon.replaced, *variables, *named])
         bounds = [side for v in variables for side in (v.lower, v.upper) if side is not None]
         sampled = {id(column.param) for column in horizon.table.columns} if horizon.table else set()
-        leaves = {id(x): x for x in leaves_in(exprs + bounds) if x.is_component_type()}
-        given = (x for key, x in leaves.items() if x.is_fixed() and key not in sampled)
-        self.values = [(leaf, value(leaf, exception=False)) for leaf in given]
+        self.values = values_of(x for x in leaves_in(exprs + bounds) if id(x) not in sampled)
 
     def change(self, block: Any) -> str | None:
         horizon = self.horizon

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from pyomo_dro.arrays import Floats
+from pyomo_dro.arrays import Floats, key_of
 from pyomo_dro.control import Control
 from pyomo_dro.engine.methods.search import Unbounded
 from pyomo_dro.engine.multistage.extensive import WrittenTree, unrolled
@@ -161,7 +161,7 @@ class Policy:
 
     def remember(self, at: Arrival, x: Floats, point: Floats) -> None:
         """The policy keeps to a choice that has been reported, even where others are as good."""
-        self._known[at.node, (at.values + 0.0).tobytes(), (x + 0.0).tobytes()] = point
+        self._known[at.node, key_of(at.values), key_of(x)] = point
 
     def remembered(self) -> list[tuple[int, Floats, Floats, Floats]]:
         """Each such choice's node, data, state and variables."""
@@ -178,7 +178,7 @@ class Policy:
 
     def choose(self, at: Arrival, x: Floats, control: Control) -> Floats | None:
         """The node's variables; None if nothing is feasible."""
-        known = self._known.get((at.node, (at.values + 0.0).tobytes(), (x + 0.0).tobytes()))
+        known = self._known.get((at.node, key_of(at.values), key_of(x)))
         if known is not None:
             return known
         if self.graph.nodes[at.node].successors and self.solves_trees:

@@ -18,6 +18,7 @@ from pyomo_dro.engine.multistage.graph import (
     Arrival,
     Graph,
     certain_nodes,
+    has_integers,
     is_two_stage,
     written_size,
 )
@@ -48,7 +49,7 @@ from pyomo_dro.solvers.multistage.files import digest
 from pyomo_dro.solvers.multistage.load import given_policy
 from pyomo_dro.solvers.multistage.policy import Policy
 from pyomo_dro.solvers.multistage.solution import MultistageSolution
-from pyomo_dro.solvers.solution import Decision
+from pyomo_dro.solvers.solution import Decision, sense_name
 
 METHODS = ("extensive form", "SDDP")
 MOST_WRITTEN = 3_000_000  # nonzeros of a tree that is written out
@@ -155,7 +156,7 @@ def _solution(
         outcomes=outcomes,
         weights=worst_weights,
         probabilities=partial(series, "probability"),
-        sense="minimise" if sense > 0 else "maximise",
+        sense=sense_name(sense),
         method=found.method,
         divergence=graph.divergence,
         perturbation=graph.perturbation,
@@ -185,7 +186,7 @@ def train_policy(
 def _method(graph: Graph, wants_cuts: bool) -> str:
     paths, nonzeros = written_size(graph)
     is_tree = sum(len(node.successors) for node in graph) < len(graph) and paths <= len(graph)
-    is_integer = any(node.batch.integer.any() for node in graph)
+    is_integer = has_integers(graph)
     width = max(2, *(node.outgoing for node in graph))  # a wide state needs many cuts
     most: float = min(max(_SMALL_LP * width // 2, _SMALL_MILP * is_integer), MOST_WRITTEN)
     most = math.inf if is_two_stage(graph) else MOST_WRITTEN if is_tree else most

@@ -18,7 +18,6 @@ from pyomo_dro.control import Control, logger
 from pyomo_dro.engine.interfaces import Optimizer, Optimum, relative_gap
 from pyomo_dro.engine.methods.starts import spread_sample
 from pyomo_dro.errors import DROError
-from pyomo_dro.scenarios.problem import Problem, Row
 from pyomo_dro.sets.ball import worst_weights
 from pyomo_dro.sets.perturbation_base import RegionMixture
 from pyomo_dro.solvers.perturbed.points import OptimizerFor
@@ -65,7 +64,7 @@ def minimise_from_first_answer(
     few = problem.subset(np.flatnonzero(spread_sample(q)))
     answers, found = [], None
     with control.stoppable() as stop:
-        for small in [few] if as_given is None else [few, held_at(few, as_given.x)]:
+        for small in [few] if as_given is None else [few, few.held_at(as_given.x)]:
             with contextlib.suppress(DROError):
                 brief = _brief(control, _FEW_SAMPLES_SHARE)
                 rough = optimizer_for(small).minimise(None, small.probabilities, brief)
@@ -80,13 +79,6 @@ def minimise_from_first_answer(
     bound = min(max(each.bound for each in (*answers, as_given) if each is not None), best.value)
     gap, status = relative_gap(best.value, bound, best), stop.reason or answers[-1].status
     return replace(best, bound=bound, gap=gap, status=status)
-
-
-def held_at(problem: Problem, x: Floats) -> Problem:
-    """With its first decisions held at x. The rows are kept only for any further decisions."""
-    pairs = zip(problem.decisions, x.tolist(), strict=False)
-    rows = [Row(f"the decision {v.name}", v == value) for v, value in pairs if not v.fixed]
-    return replace(problem, rows=rows if len(x) == len(problem.decisions) else rows + problem.rows)
 
 
 def _in_all_samples(

@@ -22,7 +22,6 @@ from pyomo_dro.sets.risk import measure_of
 from pyomo_dro.solvers.fallback import WithFallback
 from pyomo_dro.solvers.load import load as load_decision
 from pyomo_dro.solvers.perturbed.first_answer import (
-    held_at,
     minimise_from_first_answer,
     needs_first_answer,
     solve_as_given,
@@ -72,7 +71,7 @@ def solve_perturbed(
     losses, weights = counterpart.by_sample(optimum.losses, optimum.weights)
     optimum = replace(optimum, x=solved.x, losses=losses, weights=weights)
 
-    optimizer = optimizer_for(held_at(problem, optimum.x) if problem.expectations else problem)
+    optimizer = optimizer_for(problem.held_at(optimum.x) if problem.expectations else problem)
     unmoved = _unmoved(problem, optimizer, optimum, control.with_grace())
     if rewriter.threshold is not None:  # the counterpart's losses are risk-adjusted
         optimum = replace(optimum, losses=_own_losses(solved, unmoved, control.with_grace()))
@@ -285,7 +284,7 @@ def _own_losses(solved: SolvedCounterpart, unmoved: Optimum, control: Control) -
 def _two_state_value(solved: SolvedCounterpart, shrunk: Shrunk, control: Control) -> float:
     """The decision's loss if each sample is right, or with probability alpha at its worst."""
     own, control = solved.rewriter, control.with_grace().inner(_FIXED_TOL)
-    held = held_at(own.problem, solved.x)
+    held = own.problem.held_at(solved.x)
     with control.stoppable():
         two_states = shrunk.two_state(own.sites)
         rewriter = Rewriter(held, shrunk, own.divergence, two_states, control=control)

@@ -30,7 +30,7 @@ from pyomo_dro.errors import InfeasibleError, LimitError
 from pyomo_dro.expressions.private import put_copy
 from pyomo_dro.expressions.writing import Substitution
 from pyomo_dro.labels import index_from
-from pyomo_dro.quantiles import ROUNDING, quantile, upper_tail
+from pyomo_dro.quantiles import ROUNDING, are_equal, quantile, upper_tail
 from pyomo_dro.scenarios.problem import Expectation, Expression, Problem, Row, Template, Variable
 from pyomo_dro.sets.ball import Divergence
 from pyomo_dro.sets.perturbation_base import RegionMixture
@@ -173,7 +173,7 @@ class ChanceCounterpart:
     def limit_failures(self, c: int, weights: Floats) -> None:
         samples, alpha = list(self.fails[c]), self.alphas[c]
         unit = weights.max()
-        if np.ptp(weights[weights > 0]) <= ROUNDING * unit:
+        if are_equal(weights[weights > 0]):
             most: float = math.floor((alpha + ROUNDING) / unit)
         else:
             unit = max(alpha, ROUNDING) / 1e3  # so that the solver's tolerance lets nothing through

@@ -20,7 +20,7 @@ from pyomo.core import quicksum
 
 from pyomo_dro.arrays import Bools, Floats
 from pyomo_dro.errors import UnsupportedError
-from pyomo_dro.quantiles import ROUNDING, quantile
+from pyomo_dro.quantiles import ROUNDING, are_equal, quantile
 from pyomo_dro.scenarios.problem import Expression, Variable
 from pyomo_dro.sets.ball import Divergence
 from pyomo_dro.sets.perturbation_base import Transport
@@ -135,7 +135,7 @@ class WassersteinChances(ChanceCounterpart):
         # Past `widest`, every sample is theta / alpha away. Until its peak, the left-hand side
         # rises at least by the least gap between alpha and a sum of probabilities.
         most = widest + self.radius / max(alpha, ROUNDING)
-        if np.ptp(q) <= ROUNDING * q[0]:
+        if are_equal(q):
             gap = alpha - (math.ceil(alpha / q[0] - ROUNDING) - 1) * q[0]
             most = min(most, self.radius / gap)
         elif math.isinf(most):

@@ -13,7 +13,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 
 import numpy as np
 
-from pyomo_dro.arrays import Floats
+from pyomo_dro.arrays import Floats, compact
 from pyomo_dro.expressions.curvature import Prover
 from pyomo_dro.expressions.forms import (
     Coefficient,
@@ -28,7 +28,7 @@ from pyomo_dro.expressions.forms import (
     total,
 )
 from pyomo_dro.sets.ball import FLOOR
-from pyomo_dro.sets.perturbation_regions import FacetRegion, NormRegion, Region, compact
+from pyomo_dro.sets.perturbation_regions import FacetRegion, NormRegion, Region
 from pyomo_dro.transforms.perturbation.writing import TemplateRows
 
 FINE, COARSE = 16, 7  # halvings of a right angle: relative errors of 3e-10 and 8e-5

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
-from pyomo_dro.arrays import Floats, Ints
+from pyomo_dro.arrays import Floats, Ints, key_of
 from pyomo_dro.engine.methods.search import Search
 
 
@@ -31,7 +31,7 @@ class SettledPoints:
 
     def bounds(self, whole: Floats) -> list[float]:
         """On the value of these integers, one from each level so far."""
-        return self._bounds.get(_key(whole), [])
+        return self._bounds.get(key_of(whole), [])
 
     def is_exhausted(self, whole: Floats) -> bool:
         return len(self.bounds(whole)) == self.depth
@@ -39,7 +39,7 @@ class SettledPoints:
     def settle_further(self, search: Search, rounded: IntegerPoint) -> bool:
         """Go one level deeper. Returns whether the next level could still tell something."""
         whole, before = rounded.point[self.columns], search.best
-        bounds = self._bounds.setdefault(_key(whole), [])
+        bounds = self._bounds.setdefault(key_of(whole), [])
         bounds.append(self.settle(search, rounded._replace(level=len(bounds))))
         if search.best is not before:
             self.incumbent = whole
@@ -52,7 +52,3 @@ class SettledPoints:
     def start_again(self, depth: int) -> None:
         """For a master that has lost its cuts. The incumbent stays."""
         self.depth, self._bounds = depth, {}
-
-
-def _key(whole: Floats) -> bytes:
-    return (whole + 0.0).tobytes()  # the sum turns -0.0 into 0.0

@@ -49,9 +49,7 @@ class IntegerRecourseCuts:
 
     def settle(self, search: Search, x: Floats) -> float:
         """Evaluate x and offer it to the search. Returns a bound on the value of its integers."""
-        task = search.task
-        losses = self.oracles.exact.evaluate(x, search.control).losses
-        found = Candidate(x, losses, task.weigh(losses)) if task.is_feasible(losses) else None
+        found = search.task.candidate(x, self.oracles.exact.evaluate(x, search.control).losses)
         if found is not None:
             search.offer(found)
         if self.program.is_binary.all():

@@ -11,6 +11,7 @@ from scipy import optimize, special
 
 from pyomo_dro.arrays import Floats
 from pyomo_dro.engine.methods.search import Task
+from pyomo_dro.engine.oracles.terms import reweighting_curvature, reweighting_moments
 from pyomo_dro.sets.ball import Extreme
 from pyomo_dro.sets.divergences import CVaR, TotalVariation
 
@@ -34,6 +35,16 @@ def rounded_worst_case(task: Task, losses: Floats, width: float) -> list[Extreme
     weights = moved * special.softmax(levels / width)
     top = Extreme(moved * width * special.logsumexp(levels / width), weights, weights / width)
     return [top, _tail(losses, probabilities, 1 - moved, width)] if moved < 1 else [top]
+
+
+def add_reweighting(
+    hessian: Floats, task: Task, terms: list[Extreme], jacobian: Floats, centred: Floats
+) -> None:
+    """Add the curvature from the weights of `terms`, given the losses less their worst case."""
+    # With a fixed width, the weights react to a rescaling of the losses too.
+    centred = centred * (not has_kinks(task))
+    for each in (term.sensitivity for term in terms if term.sensitivity is not None):
+        hessian += reweighting_curvature(reweighting_moments(jacobian, each, centred))
 
 
 def _tail(losses: Floats, caps: Floats, mass: float, width: float) -> Extreme:

@@ -15,10 +15,12 @@ import numpy as np
 from scipy import sparse
 
 from pyomo_dro.arrays import Floats, sums_by_group
-from pyomo_dro.engine.methods.kinks.rounded_risk import has_kinks, rounded_worst_case
+from pyomo_dro.engine.methods.kinks.rounded_risk import (
+    add_reweighting,
+    rounded_worst_case,
+)
 from pyomo_dro.engine.methods.search import Search, Task
 from pyomo_dro.engine.methods.stabilisation.projection import Polyhedron
-from pyomo_dro.engine.oracles.terms import reweighting_curvature, reweighting_moments
 from pyomo_dro.engine.program.maxima import Maxima, margins
 
 _STAGES, _NARROWER = 16, 0.3  # the widths shrink by this factor from one stage to the next
@@ -74,14 +76,11 @@ class Smoothed:
         rows = maxima.differences(near, piece, top[near])
         rows.data *= np.repeat(np.sqrt(bend), np.diff(rows.indptr))
         hessian = (rows.T @ rows).toarray()
-        if sensitivities := [t.sensitivity for t in self.terms if t.sensitivity is not None]:
+        if any(term.sensitivity is not None for term in self.terms):
             places = np.tile(maxima.scenario, len(shares)), np.arange(shares.size + 1)
             by_scenario = sparse.csc_array((shares.ravel(), *places)).tocsr()
             jacobian = (by_scenario @ maxima.slopes).toarray().T
-            # With a fixed width, the weights react to a rescaling of the losses too.
-            centred = (self.losses - self.value) * (not has_kinks(self.task))
-            for each in sensitivities:
-                hessian += reweighting_curvature(reweighting_moments(jacobian, each, centred))
+            add_reweighting(hessian, self.task, self.terms, jacobian, self.losses - self.value)
         return gradient, hessian
 
 

@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from pyomo_dro.arrays import Floats, sums_by_group
+from pyomo_dro.arrays import Floats, compact, sums_by_group
 from pyomo_dro.engine.program import Batch, Program
 from pyomo_dro.engine.program.curves import CurvedCost
 from pyomo_dro.matrices import Bounds, Entries, add_up
@@ -145,8 +145,8 @@ class RecourseBlock(Block):
         rest = self.fixed[:count, None]
         self.constant = (cost * rest + curved.at(rest)).sum(axis=0)
         self.q, self.h = (
-            np.pad(table, ((0, rows), (0, 0)))[self.moves]
-            for table in map(_narrowed, (cost + curved.at(rest, 1), curved.at(rest, 2)))
+            np.pad(compact(table.T).T, ((0, rows), (0, 0)))[self.moves]
+            for table in (cost + curved.at(rest, 1), curved.at(rest, 2))
         )
         self.products = sparse.vstack(
             [sparse.csr_array(self.matrix * row) for row in self.matrix], format="csr"
@@ -209,10 +209,6 @@ class RecourseBlock(Block):
 def dot(a: Floats, b: Floats) -> Floats:
     """Scenario by scenario."""
     return np.einsum("j...,j...->...", a, b)
-
-
-def _narrowed(table: Floats) -> Floats:
-    return table if np.ptp(table, axis=-1).any() else table[..., :1]
 
 
 def _dense(entries: Entries, rows: int, columns: int, values: Floats, first: int = 0) -> Floats:

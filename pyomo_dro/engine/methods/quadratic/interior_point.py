@@ -23,7 +23,10 @@ import numpy as np
 from pyomo_dro.arrays import Floats
 from pyomo_dro.backends.interface import MASTER_TOLERANCE, RECOURSE_TOLERANCE
 from pyomo_dro.control import logger
-from pyomo_dro.engine.methods.kinks.rounded_risk import has_kinks, rounded_worst_case
+from pyomo_dro.engine.methods.kinks.rounded_risk import (
+    add_reweighting,
+    rounded_worst_case,
+)
 from pyomo_dro.engine.methods.quadratic.blocks import (
     Block,
     DecisionBlock,
@@ -32,7 +35,6 @@ from pyomo_dro.engine.methods.quadratic.blocks import (
     dot,
 )
 from pyomo_dro.engine.methods.search import Candidate, Search, Task
-from pyomo_dro.engine.oracles.terms import reweighting_curvature, reweighting_moments
 from pyomo_dro.engine.program import Program
 from pyomo_dro.sets.ball import Extreme
 
@@ -124,10 +126,8 @@ class InteriorPoint:
         """Take the worst weights, and return what their reaction to x adds to its Hessian."""
         terms = rounded_worst_case(task, losses, _ROUNDING * self.gap or 1.0)
         self.weights = np.sum([term.weights for term in terms], axis=0)
-        centred = (losses - self.weights @ losses) * (not has_kinks(task))
         hessian = np.zeros((len(jacobian),) * 2)
-        for each in (term.sensitivity for term in terms if term.sensitivity is not None):
-            hessian += reweighting_curvature(reweighting_moments(jacobian, each, centred))
+        add_reweighting(hessian, task, terms, jacobian, losses - self.weights @ losses)
         return hessian
 
     def _weighted(self, tables: Sequence[Floats]) -> float:

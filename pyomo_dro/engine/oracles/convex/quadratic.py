@@ -19,7 +19,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from pyomo_dro.arrays import Bools, Floats, Ints
+from pyomo_dro.arrays import Bools, Floats, Ints, compact
 from pyomo_dro.backends.interface import RECOURSE_TOLERANCE
 from pyomo_dro.control import Control
 from pyomo_dro.engine.oracles.component import Component, Solved, UnboundedRecourse
@@ -160,17 +160,15 @@ class ParametricPivoting:
     def __init__(self, component: Component) -> None:
         assert component.curved is not None
         self.component, self.curved, (rows, columns) = component, component.curved, component.shape
-        matrix, size = np.zeros(component.shape), component.values.shape[1]
-        matrix[component.matrix.row, component.matrix.col] = component.matrix.weight
-        self.lower, self.upper = np.hstack([component.bounds, component.limits])
+        size = component.values.shape[1]
+        matrix, self.lower, self.upper = component.as_equations()
         zero = np.zeros((columns, 1))
         tables = component.cost + self.curved.at(zero, 1), self.curved.at(zero, 2)
         q, h = (np.pad(table.T, ((0, 0), (0, rows))) for table in tables)
         self.unit = float(np.exp(np.log(h[h > 0]).mean())) if h.any() else 1.0  # of the costs
-        self.q = (q if np.ptp(q, axis=0).any() else q[:1]) / self.unit
-        self.h = (h if np.ptp(h, axis=0).any() else h[:1]) / self.unit
+        self.q, self.h = compact(q) / self.unit, compact(h) / self.unit
         self.kinds = np.arange(size) % len(self.h)
-        self.sets = _ActiveSets(np.hstack([matrix, -np.eye(rows)]), self.lower, self.upper, self.h)
+        self.sets = _ActiveSets(matrix, self.lower, self.upper, self.h)
         first = np.where(np.isinf(self.lower) & np.isfinite(self.upper), _AT_UPPER, _AT_LOWER)
         first[columns:] = _MOVING
         # Each scenario's latest set, with its levels at b.

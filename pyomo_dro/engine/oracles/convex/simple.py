@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pyomo_dro.arrays import Bools, Floats, Ints
+from pyomo_dro.arrays import Bools, Floats, Ints, compact
 from pyomo_dro.control import Control
 from pyomo_dro.engine.oracles.closed_form import SimpleRecourse
 from pyomo_dro.engine.oracles.terms import FeasibilityCut, TermValue, tangents_of
@@ -30,8 +30,7 @@ class ConvexSimpleRecourse:
     def __init__(self, batch: Batch, simple: SimpleRecourse, cost: Floats) -> None:
         self.simple, self.part_count = simple, len(simple.variables)
         self.curved = CurvedCost(batch.curves, simple.variables, batch.values)
-        cost = cost[simple.variables]
-        self.cost = cost if np.ptp(cost, axis=1).any() else cost[:, :1]
+        self.cost = compact(cost[simple.variables].T).T
         self.owner = np.searchsorted(simple.variables, simple.variable)
         self.bounds = AffineRows(simple.bounds, simple.count, batch.values, simple.one)
         self.own_bounds = Bounds(*np.array(batch.bounds.where(simple.variables))[:, :, None])
