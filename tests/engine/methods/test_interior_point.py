@@ -13,6 +13,8 @@ import pyomo_dro as dro
 from pyomo_dro.control import Control
 from pyomo_dro.engine.engine import Engine
 from pyomo_dro.engine.methods.choice import Method
+from pyomo_dro.engine.methods.kinks.rounded_risk import rounded_worst_case
+from pyomo_dro.engine.methods.search import Task
 from tests.engine.methods.test_conformance import Clock
 from tests.engine.oracles.test_convex import RandomQuadratic
 from tests.engine.problems import program_of
@@ -149,3 +151,34 @@ def test_a_stop_leaves_the_true_value_of_the_latest_decision(monkeypatch):
         found = engine.minimise(ball, EVEN, Control(deadline=100))
     assert (found.method, found.status) == (Method.INTERIOR_POINT, "time_limit")
     np.testing.assert_allclose(found.losses, engine.evaluate(found.x, Control()).losses)
+
+
+@pytest.mark.parametrize("sense", [1, -1])
+@pytest.mark.parametrize("penalty", [1e4, 1e5, 1e6])
+@pytest.mark.parametrize("seed", range(4))
+def test_a_steep_penalty_does_not_part_the_value_from_the_decision(sense, penalty, seed):
+    """The best order just covers the highest demand, and the dear source stays at its bound."""
+    m, demands = pyo.ConcreteModel(), np.random.default_rng(seed).uniform(0.1, 1, 3)
+    m.demand = pyo.Param(mutable=True, initialize=1)
+    m.cheap, m.dear = pyo.Var(bounds=(0, 9)), pyo.Var(bounds=(0, 9))
+    m.short, m.sold, m.kept = (pyo.Var(bounds=(0, None)) for _ in range(3))
+    m.balance = pyo.Constraint(expr=m.cheap + m.dear + m.short - m.sold - m.kept == m.demand)
+    cost = m.cheap + 1.5 * m.dear + penalty * m.short + m.sold**2 + m.kept**2
+    m.cost = pyo.Objective(expr=sense * cost, sense=sense)
+    found = dro.solve(dro.declare_samples(m, {"demand": demands}, first_stage=[m.cheap, m.dear]))
+    over = m.cheap.value + m.dear.value - demands
+    recourse = np.where(over < 0, -penalty * over, over**2 / 2).mean()
+    assert (found.method, found.status) == (Method.INTERIOR_POINT, "optimal")
+    assert sense * found.value == pytest.approx(
+        m.cheap.value + 1.5 * m.dear.value + recourse, rel=1e-6
+    )
+
+
+@pytest.mark.parametrize("ball", [dro.CVaR(0.25), dro.CVaR(0.3), dro.TotalVariation(0.2)], ids=repr)
+@pytest.mark.parametrize("width", [1e-9, 1e-18, 1e-40])
+def test_rounded_weights_stay_in_the_ball_when_the_losses_span_many_widths(ball, width):
+    losses, even = np.random.default_rng(0).normal(size=12), np.full(12, 1 / 12)
+    terms = rounded_worst_case(Task(ball, even, np.ones(12, bool)), losses, width)
+    worst = ball.worst(losses, even)
+    np.testing.assert_allclose(sum(term.weights for term in terms), worst.weights, atol=1e-9)
+    assert sum(term.value for term in terms) == pytest.approx(worst.value)

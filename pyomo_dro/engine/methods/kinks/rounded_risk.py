@@ -51,11 +51,20 @@ def _tail(losses: Floats, caps: Floats, mass: float, width: float) -> Extreme:
     """The most of weights @ losses, for weights within their caps that add up to `mass`."""
     if caps.sum() <= mass * (1 + 1e-12):
         return Extreme(float(caps @ losses), caps)
-    scaled = (losses - losses.min()) / width
-    ends = -_SATURATED, scaled.max() + _SATURATED
-    threshold = optimize.brentq(lambda eta: caps @ special.expit(scaled - eta) - mass, *ends)
+    # Measured from the quantile, the threshold is small, however many widths the losses span.
+    order = np.argsort(-losses)
+    level = losses[order[np.searchsorted(np.cumsum(caps[order]), mass)]]
+    scaled = (losses - level) / width
+
+    def surplus(threshold: float) -> float:
+        return float(caps @ special.expit(scaled - threshold)) - mass
+
+    if surplus(-_SATURATED) > 0 > surplus(_SATURATED):
+        threshold = optimize.brentq(surplus, -_SATURATED, _SATURATED)
+    else:  # whole scenarios make up the mass
+        threshold = min(-_SATURATED, _SATURATED, key=lambda end: abs(surplus(end)))
     shares = special.expit(scaled - threshold)
     excess = caps @ np.logaddexp(scaled - threshold, 0.0)
     weights = caps * shares * (mass / (caps @ shares))
-    value = mass * losses.min() + width * (mass * threshold + excess)
+    value = mass * level + width * (mass * threshold + excess)
     return Extreme(float(value), weights, weights * (1 - shares) / width)

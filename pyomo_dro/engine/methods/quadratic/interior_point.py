@@ -61,6 +61,7 @@ class InteriorPoint:
         self.length = _typical([block.offset for block in self.blocks])
         costs = [np.abs(each.q) + each.h * self.length for each in self.batches]
         self.price = _typical(costs)
+        self.steepest = max(self.price, *map(_steepest, self.batches, costs))
         for block in self.blocks:
             block.start(self.length, _FIRST_PRICE * self.price)
         self.is_finishing, self.last_steps = False, _LAST_STEPS
@@ -110,7 +111,7 @@ class InteriorPoint:
         trial.keep(Candidate(x, losses, Extreme(mean, self.weights)))  # for the gap's scale
         allowance = trial.allowance * _LOOSEST / max(search.control.tol, _LOOSEST)
         if self.gap <= allowance and (gap := self.gap + self._error()) <= allowance:
-            found = Candidate(self._on_bounds(x), losses, search.task.weigh(losses))
+            found = Candidate(self._on_bounds(x, allowance), losses, search.task.weigh(losses))
             search.unit = trial.unit
             search.keep(found)
             search.raise_bound(mean - gap)
@@ -148,9 +149,10 @@ class InteriorPoint:
             errors.append(dot(unmet, np.abs(block.z)) + np.abs(dot(block.u, block.residual)))
         return self._weighted(errors)
 
-    def _on_bounds(self, x: Floats) -> Floats:
+    def _on_bounds(self, x: Floats, allowance: float) -> Floats:
+        """The losses are not found again, so no move may cost much at the steepest penalty."""
         lower, upper = self.program.bounds
-        near = RECOURSE_TOLERANCE * min(self.length, 1.0)
+        near = min(RECOURSE_TOLERANCE * min(self.length, 1.0), _FINISH * allowance / self.steepest)
         moved = np.where(x < lower + near, lower, np.where(x > upper - near, upper, x))
         for _, loss in self.smooth:  # a root is too steep at zero for this
             if not np.abs(loss.at(moved).losses - loss.at(x).losses).max() <= near * self.price:
@@ -204,3 +206,10 @@ class InteriorPoint:
 def _typical(tables: Sequence[Floats]) -> float:
     sizes = np.abs(np.concatenate([table[:, :100].ravel() for table in tables]))
     return float(sizes[sizes > 0].mean()) if sizes.any() else 1.0
+
+
+def _steepest(batch: RecourseBlock, costs: Floats) -> float:
+    """What a unit of a decision costs if the dearest recourse makes up for it."""
+    sizes = np.abs(batch.matrix).max(axis=0, initial=0.0)
+    prices = costs.max(axis=1)[sizes > 0] / sizes[sizes > 0]
+    return float(prices.max(initial=0.0) * np.abs(batch.links).sum(axis=(0, 1)).max())
