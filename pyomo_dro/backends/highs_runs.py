@@ -75,10 +75,13 @@ def run_aside(highs: highspy.Highs, is_integer: bool, control: Control) -> Aband
         try:
             while not done.wait(_POLL_SECONDS) and control.seconds_left:
                 pass
-        finally:
             is_unwanted = True
-        if done.wait(_WIND_DOWN_SECONDS):
-            return None
+            if done.wait(_WIND_DOWN_SECONDS):
+                return None
+        except BaseException:  # from a signal handler; callers change the model as they unwind
+            is_unwanted = True
+            done.wait()
+            raise
         successor = highspy.Highs()
         successor.passOptions(options)
         successor.passModel(model)

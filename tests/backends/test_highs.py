@@ -92,3 +92,29 @@ def test_ctrl_c_inside_an_lp_leaves_it_usable(every_run_is_long, monkeypatch):
     assert control.interrupted.is_set()
     assert program.solve(Control()) is Termination.OPTIMAL
     assert program.value == pytest.approx(linprog(COST, WEIGHTS, ROOM, bounds=(0, 1)).fun)
+
+
+def test_an_error_from_a_signal_handler_waits_for_the_search_to_end(every_run_is_long):
+    """Callers change the model as they unwind, which they must not do under a running search."""
+    program, has_paused = knapsack(True), threading.Event()
+
+    def give_up(number, frame):
+        raise SystemExit
+
+    def pause(event):
+        if not has_paused.is_set():
+            time.sleep(0.05)
+            signal.raise_signal(signal.SIGTERM)
+            time.sleep(0.3)
+            has_paused.set()
+
+    program.highs.cbMipInterrupt.subscribe(pause)
+    usual = signal.signal(signal.SIGTERM, give_up)
+    try:
+        with pytest.raises(SystemExit):
+            program.solve(Control())
+    finally:
+        signal.signal(signal.SIGTERM, usual)
+    assert has_paused.is_set()
+    assert program.solve(Control()) is Termination.OPTIMAL
+    assert program.value == pytest.approx(OPTIMUM, rel=1e-4)
