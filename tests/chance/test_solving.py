@@ -189,3 +189,15 @@ def test_a_big_m_of_a_nonlinear_term_takes_bounds_from_the_data(sense):
     m.order[0].setlb(0)
     m.served[0].set_value(m.order[0] >= m.demand[0] + m.spare**2 / m.demand[0])
     assert dro.solve(m).value == pytest.approx(sense * 1.25 * 16, rel=1e-4)
+
+
+@pytest.mark.parametrize("term", [lambda x, y: x**y, lambda x, y: x / (y - 2)])
+def test_a_term_of_unknown_range_has_no_big_m(term):
+    m = pyo.ConcreteModel()
+    m.x, m.y = pyo.Var(bounds=(1, 5)), pyo.Var(bounds=(1, 3))
+    m.d = pyo.Param(mutable=True, initialize=1)
+    m.fits = pyo.Constraint(expr=m.d * term(m.x, m.y) <= 20 + m.d**2 * m.y)
+    m.gain = pyo.Objective(expr=m.x + m.y, sense=pyo.maximize)
+    dro.declare_samples(m, {"d": np.arange(1.0, 11)}, first_stage=[m.x, m.y])
+    with pytest.raises(dro.ModelError, match=r"'fits'.*no big M. Put its nonlinear terms"):
+        dro.solve(dro.declare_chance(m, m.fits, 0.8))
