@@ -131,6 +131,13 @@ def compute_node(expr: Expression, args: list[Value]) -> Value:
         return np.vectorize(lambda *sample: apply_operation(expr, sample), otypes=[float])(*args)
 
 
+def name_of_operation(expr: Expression) -> str:
+    """Pyomo has no name for a comparison, such as the condition of an Expr_if."""
+    if isinstance(expr, RelationalExpression):
+        return f"{type(expr).__name__} {getattr(expr, 'strict', '')}"
+    return str(expr.getname())
+
+
 def is_constant(expr: Expression) -> bool:
     """True if it holds no free variable. Unlike Pyomo's `is_fixed`, it never looks at values."""
     kind = known_kind(expr.__class__) or kind_of(expr)

@@ -1,5 +1,6 @@
 """Expr_if on data is a choice between two expressions, made for each sample."""
 
+import shutil
 import subprocess
 import sys
 
@@ -72,3 +73,39 @@ print(m.x.value)
 """
     run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
     assert float(run.stdout) == pytest.approx(7)
+
+
+def lopsided(x, d):
+    return pyo.Expr_if(x >= d, (x - d) ** 2, 3 * (x - d) ** 2)
+
+
+def declared_with_a_condition_on_the_decision(style, sense):
+    def build(d):
+        m = pyo.ConcreteModel()
+        m.x, m.d = pyo.Var(bounds=(0, 9), initialize=1), pyo.Param(mutable=True, initialize=d)
+        m.cost = pyo.Objective(expr=sense * lopsided(m.x, m.d), sense=sense)
+        return m
+
+    if style == "builder":
+        return dro.from_builder(build, [2.0, 6.0], ["x"])
+    m = build(0.0)
+    if style == "samples":
+        return dro.declare_samples(m, {"d": [2.0, 6.0]}, first_stage=[m.x])
+    m.outcome = pyo.Expression([2, 6], rule=lambda m, d: sense * lopsided(m.x, d))
+    m.cost.expr = sum(m.outcome.values()) / 2
+    return dro.declare_scenarios(m, m.outcome, first_stage=[m.x])
+
+
+@pytest.mark.skipif(not shutil.which("ipopt"), reason="needs the Ipopt executable")
+@pytest.mark.parametrize("style", ["samples", "builder", "written out"])
+@pytest.mark.parametrize("sense", [1, -1])
+def test_a_condition_on_a_variable_goes_to_the_solver(style, sense):
+    """(x - 2)**2 + 3 (x - 6)**2 is least at 5, where it is 12."""
+    found = dro.solve(declared_with_a_condition_on_the_decision(style, sense), solver="ipopt")
+    assert found.value == pytest.approx(6 * sense)
+
+
+@pytest.mark.parametrize("style", ["samples", "builder"])
+def test_a_condition_on_a_variable_has_no_counterpart(style):
+    with pytest.raises(dro.UnsupportedError, match="neither monotone nor convex"):
+        dro.solve(declared_with_a_condition_on_the_decision(style, 1), None, dro.Box(0.1))

@@ -12,9 +12,11 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, TypeAlias
 
 from pyomo.core.base import Var
+from pyomo.core.expr.relational_expr import RelationalExpression
 
 from pyomo_dro.expressions.linear import Terms
 from pyomo_dro.expressions.relations import differences_of
+from pyomo_dro.expressions.walker import name_of_operation
 from pyomo_dro.scenarios.builder.joining import Place, place_of
 from pyomo_dro.scenarios.problem import Expression, Row, Variable
 
@@ -42,7 +44,7 @@ class Skeleton:
         for count, (coef, operation) in enumerate(terms.nonlinear):
             self.numbers[part, count] = coef
             self.operations[part, count] = operation
-            self.shape[part, count] = operation.getname(), operation.nargs()
+            self.shape[part, count] = name_of_operation(operation), operation.nargs()
             for position, argument in enumerate(operation.args):
                 self.add((*part, count, position), argument)
 
@@ -107,7 +109,10 @@ class SkeletonWriter:
             elif isinstance(term, int):
                 operation = self._operations[part, term]
                 args = tuple(self.write((*part, term, k)) for k in range(operation.nargs()))
-                total.append(number * operation.create_node_with_local_data(args))
+                written = operation.create_node_with_local_data(args)
+                if isinstance(written, RelationalExpression):  # the condition of an Expr_if
+                    return written
+                total.append(number * written)
             else:
                 total.append(number * self._variable_at(term))
         return sum(total)

@@ -12,7 +12,13 @@ from pyomo.repn import generate_standard_repn
 
 from pyomo_dro.arrays import Bools, Floats, Ints
 from pyomo_dro.errors import ModelError
-from pyomo_dro.expressions.walker import Walker, compute_node, free_variables, is_constant
+from pyomo_dro.expressions.walker import (
+    Walker,
+    compute_node,
+    free_variables,
+    is_constant,
+    name_of_operation,
+)
 from pyomo_dro.scenarios.problem import Expression, ScenarioTerms, Variable
 
 ROUNDING = 2e-6  # probabilities are typed to six digits or so
@@ -238,4 +244,4 @@ class _Factoriser(Walker):
             if isinstance(expr, nodes.DivisionExpression):
                 right, right_key = 1 / right, (("over", right_key),) if right_key else ()
             return left * right, tuple(sorted(left_key + right_key, key=hash))
-        return 1.0, ((expr.getname(), *pairs),)
+        return 1.0, ((name_of_operation(expr), *pairs),)

@@ -24,6 +24,7 @@ from pyomo_dro.expressions.walker import (
     degree_of,
     is_constant,
     leaves_in,
+    name_of_operation,
     number_of,
     operations_in,
 )
@@ -414,7 +415,7 @@ class Copy:
 def _is_root(expr: Expression) -> bool:
     """Whether it is a square root or a fractional power of variables."""
     is_power = isinstance(expr, PowExpression) and is_constant(expr.args[1])
-    is_root = number_of(expr.args[1]) % 1 != 0 if is_power else expr.getname() == "sqrt"
+    is_root = number_of(expr.args[1]) % 1 != 0 if is_power else name_of_operation(expr) == "sqrt"
     return is_root and not is_constant(expr)
 
 
