@@ -47,7 +47,7 @@ _ITERATIONS_PER_LINE = 100  # of a retry, for each row and column: a troubled si
 
 
 class LinearProgram:
-    """Minimise cost @ z within `bounds` and `rows`. It is a `Backend`."""
+    """Minimise cost @ z within `bounds` and `rows`. It may be changed between solves."""
 
     def __init__(
         self, cost: Floats, bounds: Bounds, rows: Rows, *, tolerance: float = MASTER_TOLERANCE
@@ -92,6 +92,7 @@ class LinearProgram:
         return int(self.highs.getNumRow())
 
     def set_integer(self, columns: Ints, relative_gap: float = 0, absolute_gap: float = 0) -> None:
+        """Make these columns integer, and all others continuous."""
         for chosen, kind in ((self.integer, 0), (columns, 1)):
             if len(chosen):
                 kinds = np.full(len(chosen), kind, np.uint8)
@@ -107,6 +108,7 @@ class LinearProgram:
             self.highs.setOptionValue(name, self.highs.getNumNz() > _LONG_MILP)
 
     def suggest(self, columns: Ints, values: Floats) -> None:
+        """Integer values from which the next integer search may start."""
         _check(self.highs.setSolution(len(columns), columns.astype(np.int32), values))
 
     def set_cost(self, columns: Ints, cost: Floats) -> None:
@@ -123,6 +125,7 @@ class LinearProgram:
         _check(self.highs.addRow(-math.inf, upper, len(columns), columns, coefs))
 
     def add_rows(self, rows: Rows) -> None:
+        """The entries are sorted by row, with one at each place."""
         (row, col, _, weight), limits = rows
         starts = np.searchsorted(row, np.arange(len(limits.lower)))
         _check(self.highs.addRows(len(starts), *limits, len(row), starts, col, weight))
@@ -232,6 +235,7 @@ class LinearProgram:
 
     @property
     def bound(self) -> float:
+        """Proven by the latest solve; minus infinity if it proved none."""
         if self._abandoned:
             return self._abandoned.bound
         if len(self.integer):
@@ -258,6 +262,7 @@ class LinearProgram:
         return basic
 
     def duals(self) -> Floats:
+        """The change in value for each unit that a row's limits rise."""
         return np.array(self.highs.getSolution().row_dual)
 
     def reduced_costs(self, columns: Ints) -> Floats:

@@ -14,7 +14,7 @@ from contextlib import suppress
 import numpy as np
 
 from pyomo_dro.arrays import Bools, Floats
-from pyomo_dro.backends.highs import INTEGER_TOLERANCE, LinearProgram
+from pyomo_dro.backends.highs import INTEGER_TOLERANCE
 from pyomo_dro.backends.interface import MASTER_TOLERANCE, Termination
 from pyomo_dro.control import Control
 from pyomo_dro.engine.methods.branch_and_cut import BranchAndCut, IntegerPoint
@@ -76,7 +76,6 @@ class ExtensiveForm:
     def is_feasible(self, control: Control) -> bool:
         """Whether the scenarios are, before any `run` has added the expectations."""
         lp = self.master.backend
-        assert isinstance(lp, LinearProgram)
         lp.set_integer(self.master.integer)
         if lp.solve(control) is not Termination.INFEASIBLE:
             return True
@@ -122,7 +121,6 @@ class ExtensiveForm:
 
     def _set_task(self, task: Task) -> None:
         master, lp = self.master, self.master.backend
-        assert isinstance(lp, LinearProgram)
         master.reset()
         if not np.array_equal(task.among, self.among):
             rows = len(self.rows.limits.lower) - len(self.owner) + np.arange(len(self.owner))

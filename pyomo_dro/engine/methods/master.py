@@ -16,7 +16,7 @@ import numpy as np
 
 from pyomo_dro.arrays import Bools, Floats, Ints, sums_by_group
 from pyomo_dro.backends.highs import LinearProgram
-from pyomo_dro.backends.interface import MASTER_TOLERANCE, Backend, Termination
+from pyomo_dro.backends.interface import MASTER_TOLERANCE, Termination
 from pyomo_dro.control import Control
 from pyomo_dro.engine.methods.search import Infeasible, Search
 from pyomo_dro.matrices import Bounds, Rows
@@ -30,7 +30,9 @@ _WIDEST_BOX = 1e15  # HiGHS takes little more for infinity
 class Master:
     """Its first columns are the decisions and t."""
 
-    def __init__(self, backend: Backend, dimension: int, bounds: Bounds, integer: Bools) -> None:
+    def __init__(
+        self, backend: LinearProgram, dimension: int, bounds: Bounds, integer: Bools
+    ) -> None:
         """`bounds` and `integer` describe all the columns that the backend has so far."""
         self.backend, self.t, self.integer = backend, dimension, np.flatnonzero(integer)
         self.bounds = Bounds(*np.array(bounds, float))
@@ -192,7 +194,6 @@ class Master:
     @contextmanager
     def cut_off_at(self, value: float) -> Iterator[None]:
         """A solve may end as `CUT_OFF`, once it has proved that the optimum is above `value`."""
-        assert isinstance(self.backend, LinearProgram)
         self.backend.set_options(objective_bound=value / self.unit)
         try:
             yield
@@ -202,7 +203,6 @@ class Master:
     @contextmanager
     def without_optimality_cuts(self) -> Iterator[None]:
         """For solves that add no rows, while other rows hold t up."""
-        assert isinstance(self.backend, LinearProgram)
         chosen = self.kinds == OPTIMALITY
         rows, scales = self._rows_of(_CUT)[chosen], self._cuts[: self._cut_count, -1][chosen]
         free = Bounds.free(len(rows))
@@ -214,7 +214,6 @@ class Master:
             self.backend.set_limits(rows, Bounds(free.lower, limits))
 
     def reduced_costs(self, columns: Ints) -> Floats:
-        assert isinstance(self.backend, LinearProgram)
         return self.backend.reduced_costs(columns) * self.unit
 
     def _set_bounds(self, columns: Ints, box: Bounds) -> None:

@@ -17,7 +17,6 @@ from typing import NamedTuple
 import numpy as np
 
 from pyomo_dro.arrays import Floats, Ints, sums_by_group
-from pyomo_dro.backends.highs import LinearProgram
 from pyomo_dro.backends.interface import MASTER_TOLERANCE, Termination
 from pyomo_dro.control import Control
 from pyomo_dro.engine.methods.master import FEASIBILITY, OPTIMALITY, Master
@@ -121,7 +120,6 @@ class StageMaster:
         limits = Bounds(*(batch.limits - sums_by_group(fixed.row, fixed.weight, height)))
         rows = Rows(matrix.where(matrix.source == 0), limits)
         self.master = Master.in_highs(kept, rows, batch.bounds, batch.integer)
-        assert isinstance(self.master.backend, LinearProgram)
         self.lp = self.master.backend
         self.lp.set_options(simplex_dual_edge_weight_strategy=1)  # a re-solve is short
         self._set_costs(batch.values[:, 0])

@@ -5,7 +5,6 @@ from __future__ import annotations
 import numpy as np
 
 from pyomo_dro.arrays import Floats
-from pyomo_dro.backends.highs import LinearProgram
 from pyomo_dro.engine.methods.extensive import ExtensiveForm
 from pyomo_dro.engine.methods.search import Search
 from pyomo_dro.engine.methods.starts import spread_sample
@@ -27,7 +26,6 @@ def quadratic_subsample_optimum(program: Program, search: Search) -> Floats | No
         curved = CurvedCost(batch.curves, np.arange(len(batch.integer)), batch.values)
         zero = np.zeros((len(batch.integer), batch.size))
         cost[start:stop], curvature[start:stop] = (curved.at(zero, k).T.ravel() for k in (1, 2))
-    assert isinstance(lp, LinearProgram)
     lp.set_cost(np.arange(len(cost)), cost)
     point = lp.quadratic_guess(curvature, search.control)
     return None if point is None else np.clip(point[: program.dimension], *program.bounds)
