@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 
@@ -20,6 +20,16 @@ def index_parts(index: Any) -> tuple[Any, ...]:
 def index_from(parts: Sequence[Any]) -> Any:
     """Pyomo writes an index of one part without its tuple."""
     return parts[0] if len(parts) == 1 else tuple(parts)
+
+
+def label_starts(
+    indices: Sequence[tuple[Any, ...]], labels: Sequence[tuple[Any, ...] | None]
+) -> Iterator[int]:
+    """The places at which every index holds its scenario's label. None is an unknown label."""
+    known = [(index, label) for index, label in zip(indices, labels, strict=True) if label]
+    for start in range(min(map(len, indices))):
+        if all(index[start : start + len(label)] == label for index, label in known):
+            yield start
 
 
 def first_few(names: Sequence[str], most: int) -> str:

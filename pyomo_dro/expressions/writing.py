@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from math import isfinite
 from typing import Any
 
 from pyomo.common.numeric_types import native_types
 from pyomo.core import expr as functions
-from pyomo.core import value
+from pyomo.core import quicksum, value
 from pyomo.core.base.var import VarData
 from pyomo.core.expr.numeric_expr import (
     Expr_ifExpression,
@@ -19,6 +20,7 @@ from pyomo.core.expr.numeric_expr import (
 )
 from pyomo.core.expr.relational_expr import InequalityExpression
 
+from pyomo_dro.arrays import Floats
 from pyomo_dro.expressions.forms import Atom, Coefficient, Form, Symbol
 from pyomo_dro.expressions.identities import as_quotient
 from pyomo_dro.expressions.private import Expression, Variable, apply_operation, given_bounds
@@ -76,6 +78,10 @@ def _largest(args: list[Expression]) -> Expression:
         return args[0]
     left, right = _largest(args[::2]), _largest(args[1::2])
     return (left + right + abs(left - right)) / 2
+
+
+def weighted_sum(weights: Floats, terms: Iterable[Expression]) -> Expression:
+    return quicksum(weight * term for weight, term in zip(weights.tolist(), terms, strict=True))
 
 
 def as_bound(relation: Expression) -> tuple[Variable, float | None, float | None] | None:

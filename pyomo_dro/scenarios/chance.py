@@ -11,7 +11,7 @@ from typing import Any, Literal
 from pyomo.core.base import Block, Constraint
 
 from pyomo_dro.errors import ModelError, OptionError, UnsupportedError
-from pyomo_dro.labels import index_parts
+from pyomo_dro.labels import index_parts, label_starts
 from pyomo_dro.options import number_within
 from pyomo_dro.scenarios.builder.joining import Place, name_of, place_of
 from pyomo_dro.scenarios.contents import blocks_around
@@ -194,9 +194,10 @@ def _entry_names(problem: Problem, rows: list[Any]) -> dict[int, str]:
     for group in by_component.values():
         spots = (
             (step, start)
-            for step, (_, index) in enumerate(places[group[0][0]])
-            for start in range(len(index_parts(index)))
-            if all(index_parts(places[k][step][1])[start : start + len(s)] == s for k, s in group)
+            for step in range(len(places[group[0][0]]))
+            for start in label_starts(
+                [index_parts(places[k][step][1]) for k, _ in group], [s for _, s in group]
+            )
         )
         spot = next(spots, None)
         for key, label in group:

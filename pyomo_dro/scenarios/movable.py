@@ -14,7 +14,7 @@ from pyomo.core.base import Param
 from pyomo_dro.control import Control
 from pyomo_dro.errors import DataError, ModelError, UnsupportedError
 from pyomo_dro.expressions.walker import evaluate, leaves_in
-from pyomo_dro.labels import index_parts
+from pyomo_dro.labels import index_parts, label_starts
 from pyomo_dro.scenarios.builder.joining import name_of
 from pyomo_dro.scenarios.builder.recovery import recover_templates
 from pyomo_dro.scenarios.contents import blocks_around
@@ -56,7 +56,7 @@ def _with_declared_columns(problem: Problem, declaration: Scenarios) -> Problem:
     found: list[dict[str, Column]] = [{} for _ in labels]
     used = set()
     for group in by_component.values():
-        for scenario, column in _columns(group, owners, axes, position):
+        for scenario, column in _columns(group, owners, axes, labels, position):
             if found[scenario].setdefault(column.name, column) is not column:
                 raise ModelError(
                     f"Scenario {labels[scenario]!r} has two uncertain Params that would both be "
@@ -146,14 +146,18 @@ def _params_in(exprs: Iterable[Expression], params: dict[int, Any]) -> Iterator[
 
 
 def _columns(
-    group: list[Any], owners: dict[int, int], axes: Axes, position: dict[Any, int]
+    group: list[Any],
+    owners: dict[int, int],
+    axes: Axes,
+    scenario_labels: list[Any],
+    position: dict[Any, int],
 ) -> Iterator[tuple[int, Column]]:
     """Each entry of one Param with its scenario, named without the scenario's index."""
     component = group[0].parent_component()
     name = component.local_name
     indices = [index_parts(param.index()) for param in group]
     users = [owners.get(id(param)) for param in group]
-    used = [(index, user) for index, user in zip(indices, users, strict=True) if user is not None]
+    own = [None if user is None else index_parts(scenario_labels[user]) for user in users]
 
     def named(scenario: int, param: Any, index: tuple[Any, ...]) -> tuple[int, Column]:
         return scenario, Column(param, name_of(((name, index or None),)), name)
@@ -162,16 +166,14 @@ def _columns(
         return index[offset] if axes.width == 1 else index[offset : offset + axes.width]
 
     blocks = blocks_around(component)[:-1]
-    scenarios = {user for _, user in used}
+    scenarios = {user for user in users if user is not None}
     # The Param as a whole belongs to one scenario if a block around it does.
     by_block = [position.get(block.index()) for block in blocks]
     whole = next((s for s in by_block if s is not None and scenarios <= {s}), None)
     if whole is None and (len(scenarios) > 1 or not blocks):
-        for offset in range(min(map(len, indices)) - axes.width + 1):
+        for offset in label_starts(indices, own):
             labels = [label_in(index, offset) for index in indices]
-            if all(label in axes.position for label in labels) and all(
-                position.get(label_in(index, offset)) == user for index, user in used
-            ):
+            if all(label in axes.position for label in labels):
                 for param, index, label in zip(group, indices, labels, strict=True):
                     if label in position:
                         rest = index[:offset] + index[offset + axes.width :]

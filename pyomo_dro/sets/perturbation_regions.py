@@ -128,7 +128,7 @@ class NormRegion(Region):
         gains, caps = np.broadcast_arrays(
             np.abs(slopes) * self.scale, np.where(slopes > 0, *self.caps[::-1]) * (slopes != 0)
         )
-        shares = _fill_in_order(gains, caps) if self.norm == 1 else _fill_together(gains, caps)
+        shares = fill_in_order(gains, caps) if self.norm == 1 else _fill_together(gains, caps)
         return np.clip(np.sign(slopes) * shares * self.scale, self.lower, self.upper)
 
     def corners(self, limit: int, trends: Trends) -> Floats | None:
@@ -146,10 +146,10 @@ class NormRegion(Region):
         if self.norm == 1:
             sizes, caps = np.broadcast_arrays(sizes, np.maximum(*self.caps))
             if norm == 1:
-                return (sizes * _fill_in_order(sizes, caps)).sum(axis=1)
+                return (sizes * fill_in_order(sizes, caps)).sum(axis=1)
             # A square lies under its chord from 0 to the cap.
             chords = sizes**2 * caps
-            return np.sqrt((chords * _fill_in_order(chords, caps)).sum(axis=1))
+            return np.sqrt((chords * fill_in_order(chords, caps)).sum(axis=1))
         ball = sizes.max(axis=1) if norm == 2 else np.linalg.norm(sizes, axis=1)
         return np.minimum(ball, super().reach(weights, norm))
 
@@ -158,7 +158,7 @@ class NormRegion(Region):
         return bool(inside) and super().contains(other)
 
 
-def _fill_in_order(gains: Floats, caps: Floats) -> Floats:
+def fill_in_order(gains: Floats, caps: Floats) -> Floats:
     """Spend a budget of 1 on the highest gains first."""
     order = np.argsort(-gains, axis=1, kind="stable")
     ordered = np.take_along_axis(caps, order, axis=1)

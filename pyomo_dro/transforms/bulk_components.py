@@ -10,7 +10,7 @@ from pyomo.core import Any as AnyIndex
 from pyomo.core import Block, Constraint, Var
 
 from pyomo_dro.expressions.private import entries_of, put_copy, put_row
-from pyomo_dro.labels import index_from
+from pyomo_dro.labels import index_from, index_parts
 from pyomo_dro.scenarios.problem import Expression, Variable
 
 
@@ -43,8 +43,7 @@ class ComponentCopies:
             component = self._components[name, str(units)] = self._kind(AnyIndex, **options)
             self.block.add_component(unique_component_name(self.block, name), component)
         if named:
-            index = original.index()
-            index = () if index is None else index if type(index) is tuple else (index,)
+            index = index_parts(original.index())
             if (prefix or index) and index_from(prefix + index) not in entries_of(component):
                 return component, index
         return component, (f"#{len(entries_of(component))}",)

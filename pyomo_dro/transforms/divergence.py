@@ -13,12 +13,13 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from pyomo.core import Block, Constraint, ConstraintList, Objective, Var, log, quicksum, value
+from pyomo.core import Block, Constraint, ConstraintList, Objective, Var, log, value
 from pyomo.core.base.expression import ScalarExpression
 from pyomo.core.base.units_container import PyomoUnitsContainer, UnitsError, units
 
 from pyomo_dro.arrays import Floats
 from pyomo_dro.errors import InfeasibleError
+from pyomo_dro.expressions.writing import weighted_sum
 from pyomo_dro.scenarios.problem import Expectation, Expression, Problem, Variable
 from pyomo_dro.scenarios.risk import risk_adjusted
 from pyomo_dro.sets.ball import Divergence, Dual
@@ -72,7 +73,7 @@ def write_robust(
         block.risk = Block(concrete=True)
         outcomes = _with_risk(block.risk, outcomes, problem.risk, problem.sense)
     if divergence is None:
-        robust = written.cost + _average(outcomes, q)
+        robust = written.cost + weighted_sum(q, outcomes)
     else:
         block.worst_case = Block(concrete=True)
         dual = write_extreme(block.worst_case, outcomes, q, divergence, scales[0], problem.sense)
@@ -134,7 +135,7 @@ def _hold(
             raise InfeasibleError(f"Expectation '{name}' has no variable, and does not hold.")
 
     if divergence is None:
-        require(lower, first + _average(terms, q), upper)
+        require(lower, first + weighted_sum(q, terms), upper)
     elif lower == upper:
         # Any ball can shift some mass between any two scenarios, so each must meet it alone.
         for scenario in np.flatnonzero(q).tolist():
@@ -148,10 +149,6 @@ def _hold(
             block.lower = Block(concrete=True)
             lowest = write_extreme(block.lower, terms, q, divergence, scale, -1).value
             require(lower, first + lowest, math.inf)
-
-
-def _average(terms: Iterable[Expression], q: Floats) -> Expression:
-    return quicksum(weight * term for weight, term in zip(q.tolist(), terms, strict=True))
 
 
 def write_extreme(
@@ -217,4 +214,4 @@ class _PyomoAlgebra:
         self.block.add_component(name, indexed_rows(self.scenarios, relations))
 
     def mean(self, terms: Iterable[Expression]) -> Expression:
-        return _average(terms, self.q)
+        return weighted_sum(self.q, terms)

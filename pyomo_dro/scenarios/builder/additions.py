@@ -12,13 +12,13 @@ from pyomo.core.base import Constraint, Objective, Var
 from pyomo.core.expr.visitor import identify_variables, replace_expressions
 
 from pyomo_dro.errors import UnsupportedError
+from pyomo_dro.expressions.writing import weighted_sum
 from pyomo_dro.scenarios.builder.joining import (
     SIDES,
     Place,
     at_place,
     name_of,
     place_of,
-    weighted_sum,
 )
 from pyomo_dro.scenarios.builder.skeleton import Skeleton, SkeletonWriter
 from pyomo_dro.scenarios.contents import read_contents

@@ -6,14 +6,14 @@ Each becomes a block of `model.scenario`. Its first-stage variables stay there a
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from itertools import groupby, repeat
 from typing import Any, TypeAlias
 
 import pandas as pd
 from pyomo.common.modeling import unique_component_name
 from pyomo.common.numeric_types import native_types
-from pyomo.core import base, quicksum
+from pyomo.core import base
 from pyomo.core.base.block import BlockData
 from pyomo.gdp import Disjunct, Disjunction, GDP_Error
 
@@ -25,6 +25,7 @@ from pyomo_dro.expressions.private import (
     have_one_state,
     stored_index,
 )
+from pyomo_dro.expressions.writing import weighted_sum
 from pyomo_dro.labels import index_parts
 from pyomo_dro.scenarios.builder.unjoined import Unjoined
 from pyomo_dro.scenarios.declaration import Scenarios, record_of
@@ -141,10 +142,6 @@ def objective_of(scenario: Any, label: Any) -> Any:
             "with the costs of both stages."
         )
     return objectives[0]
-
-
-def weighted_sum(probabilities: Floats, terms: Sequence[Expression]) -> Expression:
-    return quicksum(p * term for p, term in zip(probabilities.tolist(), terms, strict=True))
 
 
 def join(

@@ -17,6 +17,7 @@ from pyomo.core.base.indexed_component_slice import IndexedComponent_slice
 from pyomo_dro.arrays import Floats
 from pyomo_dro.errors import DataError, ModelError, OptionError
 from pyomo_dro.expressions.relations import differences_of
+from pyomo_dro.expressions.writing import weighted_sum
 from pyomo_dro.garbage import building_to_last
 from pyomo_dro.scenarios.builder.additions import cannot_follow, carry_additions
 from pyomo_dro.scenarios.builder.joining import (
@@ -28,7 +29,6 @@ from pyomo_dro.scenarios.builder.joining import (
     objective_of,
     place_of,
     places_of,
-    weighted_sum,
     without_logic,
 )
 from pyomo_dro.scenarios.builder.rows import (

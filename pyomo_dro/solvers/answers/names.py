@@ -16,7 +16,7 @@ from pyomo.core.base.component import ComponentBase
 
 from pyomo_dro.errors import OptionError
 from pyomo_dro.expressions.walker import leaves_in
-from pyomo_dro.labels import index_parts, plain_label
+from pyomo_dro.labels import index_parts, label_starts, plain_label
 from pyomo_dro.scenarios.declaration import Scenarios, record_of
 from pyomo_dro.scenarios.problem import Problem
 from pyomo_dro.scenarios.written_out.ownership import Axes
@@ -104,11 +104,10 @@ class Catalogue:
         is_known = any(owner is not None for owner in owners)
         is_decision = not is_known and self._are_decisions(items)
         width = len(next(iter(self.position)))
-        for start in range(0 if is_decision else min(map(len, keys)) - width + 1):
+        own = [None if k is None else index_parts(declaration.labels[k]) for k in owners]
+        for start in () if is_decision else label_starts(keys, own):
             scenarios = [self.position.get(key[start : start + width]) for key in keys]
-            if None in scenarios or not (is_known or len(set(scenarios)) == self.problem.size):
-                continue
-            if all(owner in (None, s) for owner, s in zip(owners, scenarios, strict=True)):
+            if None not in scenarios and (is_known or len(set(scenarios)) == self.problem.size):
                 owners, keys = scenarios, [key[:start] + key[start + width :] for key in keys]
                 break
         return list(map(NamedEntry, owners, map(_readable, keys), items))

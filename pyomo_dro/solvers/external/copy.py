@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, compress
 from typing import Any
 
 import numpy as np
@@ -28,6 +28,7 @@ from pyomo_dro.expressions.walker import (
     number_of,
     operations_in,
 )
+from pyomo_dro.expressions.writing import weighted_sum
 from pyomo_dro.scenarios.problem import Expression, Problem, Variable
 from pyomo_dro.solvers.external.scaling import (
     MODERATE,
@@ -420,8 +421,8 @@ def _is_root(expr: Expression) -> bool:
 
 
 def weighted(weights: Floats, expressions: list[Expression]) -> Expression:
-    pairs = zip(weights.tolist(), expressions, strict=True)
-    return pyo.quicksum(weight * expr for weight, expr in pairs if weight)
+    """Without the terms of no weight, which may be undefined."""
+    return weighted_sum(weights[weights != 0], compress(expressions, weights.tolist()))
 
 
 def _rewrite(row: Any, swaps: dict[int, Expression], unit: float = 1.0) -> None:

@@ -18,6 +18,7 @@ from pyomo_dro.engine.multistage.extensive import WrittenTree
 from pyomo_dro.engine.multistage.graph import GraphNode, certain_nodes
 from pyomo_dro.errors import InfeasibleError, UnboundedError, UnsupportedError
 from pyomo_dro.expressions.walker import leaves_in, operations_in
+from pyomo_dro.expressions.writing import weighted_sum
 from pyomo_dro.scenarios.declaration import Applied, record_of
 from pyomo_dro.scenarios.multistage.describe import describe_horizon
 from pyomo_dro.scenarios.multistage.horizon import Horizon
@@ -139,7 +140,7 @@ def _future(block: Any, node: GraphNode, later: list[Expression], scale: Scale) 
         later = [adjusted for adjusted, _ in pairs]
         risk = risk.ball
     if not isinstance(risk, Divergence):
-        return quicksum(p * loss for p, loss in zip(q.tolist(), later, strict=True))
+        return weighted_sum(q, later)
     block.worst_case = Block(concrete=True)
     dual = write_extreme(block.worst_case, later, q, risk, scale, 1)
     block.future = Var(initialize=1.0)

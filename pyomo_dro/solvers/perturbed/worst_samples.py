@@ -14,6 +14,7 @@ from pyomo_dro.readers.tables.read import PROBABILITY
 from pyomo_dro.scenarios.problem import Problem
 from pyomo_dro.sets.ball import worst_weights
 from pyomo_dro.sets.perturbation_base import ColumnLimits, RegionMixture, Transport
+from pyomo_dro.sets.perturbation_regions import fill_in_order
 from pyomo_dro.solvers.perturbed.adversary import Adversary
 from pyomo_dro.solvers.perturbed.costs import CostMoves, worst_together
 from pyomo_dro.solvers.perturbed.points import OptimizerFor
@@ -205,10 +206,8 @@ def _by_gain(solved: SolvedCounterpart, transport: Transport, control: Control) 
     if solved.counterpart.exact or not lengths.any():
         return alone
     lengths = np.where(lengths > 0, lengths, transport.budget)
-    order = np.argsort(-gains / lengths, kind="stable")
-    shares = np.empty(len(order))
-    left = transport.budget - (np.cumsum(lengths[order]) - lengths[order])
-    shares[order] = np.clip(left / lengths[order], 0, 1)
+    caps = lengths / transport.budget
+    shares = fill_in_order((gains / lengths)[None], caps[None])[0] / caps
 
     def value_after(moves: Floats) -> float:
         losses = solved.losses_after(moves, control)
