@@ -54,6 +54,8 @@ HARD_CLOSED_FORM = {
     "one scenario's mean in a Var": ("convex-recourse", 54),
     "two waiting nodes with one bound": ("chance", 401629),
     "a root of the recourse, with a sample of zero": ("convex-recourse", 300752),
+    "an optimum of zero, from a start a hair away": ("convex-recourse", 612364),
+    "an optimum of zero, which SCIP misses by a hair": ("solver", 630000),
 }
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from pyomo_dro.arrays import Bools, Floats
 from pyomo_dro.backends.highs import LinearProgram
-from pyomo_dro.backends.interface import MASTER_TOLERANCE, Termination
+from pyomo_dro.backends.interface import MASTER_TOLERANCE, RECOURSE_TOLERANCE, Termination
 from pyomo_dro.control import Control
 from pyomo_dro.engine.methods.benders import Benders
 from pyomo_dro.engine.methods.extensive import ExtensiveForm
@@ -26,6 +26,8 @@ def first_trial(benders: Benders, start: Floats | None, control: Control) -> Flo
     """`start` if it meets the first stage, within the master's present bounds."""
     master, bounds = benders.master, benders.master.decision_bounds
     if start is not None:
+        if not benders.program.is_linear:  # its first loss sets the unit, which noise must not
+            start = np.where(np.abs(start) <= RECOURSE_TOLERANCE, 0.0, start)
         start = np.clip(start, *bounds)
         if (benders.rows.excess(start) <= MASTER_TOLERANCE).all() and _gives_usable_cut(
             benders, start, control

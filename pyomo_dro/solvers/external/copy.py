@@ -269,7 +269,15 @@ class Copy:
         here = self._losses_at(start, used)
         constant = self._constant + float(weights @ self.constants)
         self.scale = ObjectiveScale.at(here, weights[used], constant, change)
+        if self.scale.noise:  # a tiny value may be only the solver's distance from the bounds
+            resting = self._losses_at(self._on_near_bounds(start), used)
+            if abs(weights[used] @ resting - self.scale.offset) <= self.scale.noise:
+                self.scale = self.scale._replace(size=self.scale.slope)
         self._measured = start, weights
+
+    def _on_near_bounds(self, point: Floats) -> Floats:
+        point = np.where(self.upper - point < FEASIBLE / 10, self.upper, point)
+        return np.where(point - self.lower < FEASIBLE / 10, self.lower, point)
 
     def _losses_at(self, point: Floats, scenarios: Ints) -> Floats:
         return self._outcomes.at(point, scenarios) + self._cost.at(point, np.zeros(1, int))
