@@ -67,6 +67,11 @@ def worst_weights(losses: Floats, probabilities: Floats, risk: RiskMeasure | Non
     return risk.worst(losses, probabilities)
 
 
+def highest_probability(risk: RiskMeasure, probability: float) -> float:
+    """The most weight that the set can give an event of this base probability."""
+    return risk.worst(np.array([1.0, 0.0]), np.array([probability, 1 - probability])).value
+
+
 class Dual(NamedTuple):
     """The least `value` that the rows allow is the worst case; eta and lam are DGN's (14)."""
 

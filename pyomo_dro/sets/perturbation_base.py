@@ -40,6 +40,10 @@ class Transport:
     norm: float
     splits: bool  # the budget bounds their mean, and a sample may split; otherwise their sum
 
+    @property
+    def dual_norm(self) -> float:
+        return {1.0: math.inf, 2.0: 2.0, math.inf: 1.0}[self.norm]
+
 
 @dataclass(frozen=True)
 class ColumnLimits:

@@ -15,7 +15,7 @@ from typing import Self, TypeAlias
 
 import numpy as np
 
-from pyomo_dro.arrays import Floats, Ints, compact
+from pyomo_dro.arrays import Bools, Floats, Ints, compact
 
 # By column: 1 or -1 if a move that way never lowers the loss. Other columns are left out.
 Trends: TypeAlias = Mapping[int, int]
@@ -39,6 +39,11 @@ class Region:
     @property
     def is_box(self) -> bool:
         return type(self) is Region
+
+    @property
+    def can_move(self) -> Bools:
+        """For each column, whether some sample may move it."""
+        return ((self.lower != 0) | (self.upper != 0)).any(axis=0)
 
     @property
     def factors(self) -> list[Region]:

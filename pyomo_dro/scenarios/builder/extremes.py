@@ -33,7 +33,7 @@ def extreme_points(
     first, and then as many of the next as are cheap to build: in a small problem, all.
     """
     region = _bounded(region, data)
-    moves = ((region.lower != 0) | (region.upper != 0)).any(axis=0)
+    moves = region.can_move
     axes = np.eye(len(moves))
     directions = list(_directions(axes[moves], axes[~moves & (np.ptp(data, axis=0) > 0)]))
     # A threshold is often on a sum that the model uses too, and a round set has no corners.

@@ -155,7 +155,7 @@ class _Ranges:
         self._find_costly(np.concatenate([np.zeros(arrays.first_count, bool), is_free]))
 
     def _widen(self, region: Region, name: str) -> None:
-        moving = ((region.lower != 0) | (region.upper != 0)).any(axis=0)
+        moving = region.can_move
         low, high = (side.T[:, :, None] for side in (region.lower, region.upper))
         pairs = zip(self.arrays.slopes(moving, name), (self.coefs, self.constants), strict=True)
         for slopes, numbers in pairs:

@@ -32,7 +32,7 @@ from pyomo_dro.expressions.writing import Substitution
 from pyomo_dro.labels import index_from
 from pyomo_dro.quantiles import ROUNDING, are_equal, quantile, upper_tail
 from pyomo_dro.scenarios.problem import Expectation, Expression, Problem, Row, Template, Variable
-from pyomo_dro.sets.ball import Divergence
+from pyomo_dro.sets.ball import Divergence, highest_probability
 from pyomo_dro.sets.perturbation_base import RegionMixture
 from pyomo_dro.sets.perturbation_regions import Region
 from pyomo_dro.transforms.bulk_components import ComponentCopies
@@ -49,7 +49,7 @@ def sample_risk(alpha: float, divergence: Divergence | None) -> float:
 
     def excess(share: float) -> float:
         assert divergence is not None
-        return divergence.worst(np.array([1.0, 0.0]), np.array([share, 1 - share])).value - alpha
+        return highest_probability(divergence, share) - alpha
 
     if divergence is None or alpha <= ROUNDING or excess(alpha) <= 0:
         return alpha
@@ -192,8 +192,7 @@ class ChanceCounterpart:
     @cached_property
     def moving(self) -> Bools:
         assert self.moves is not None
-        region = self.moves.regions[-1]
-        return ((region.lower != 0) | (region.upper != 0)).any(axis=0)
+        return self.moves.regions[-1].can_move
 
     @cached_property
     def slopes(self) -> dict[int, tuple[Floats, Floats]]:

@@ -43,7 +43,7 @@ class WassersteinChances(ChanceCounterpart):
 
     @cached_property
     def moving(self) -> Bools:
-        return ((self.ball.room.lower != 0) | (self.ball.room.upper != 0)).any(axis=0)
+        return self.ball.room.can_move
 
     @property
     def radius(self) -> float:
@@ -118,10 +118,9 @@ class WassersteinChances(ChanceCounterpart):
     ) -> tuple[Expression, float]:
         """Returns the norm that scales t, and a limit that the least feasible t keeps within."""
         chance, alpha, q = self.rows.chances[c], self.alphas[c], self.q
-        order = {1.0: math.inf, 2.0: 2.0, math.inf: 1.0}[self.ball.norm]
         widest = 0.0
         for number, (key, (body, constants)) in enumerate(chance.separable.items()):
-            norm = float(np.linalg.norm(slopes[key][:, -1], order))
+            norm = float(np.linalg.norm(slopes[key][:, -1], self.ball.dual_norm))
             level = float(max(quantile(constants, q, alpha), constants[constants > -np.inf].min()))
             above = np.flatnonzero(constants > level).tolist()
             self.check_size(c, 0 if by_cvar else len(above))

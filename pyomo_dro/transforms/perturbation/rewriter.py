@@ -17,7 +17,7 @@ from pyomo_dro.errors import UnsupportedError
 from pyomo_dro.expressions.forms import Form, Relation, Symbol, moves_of, symbols_of, total
 from pyomo_dro.scenarios.movable import with_movable_data
 from pyomo_dro.scenarios.problem import Expectation, Problem, Template
-from pyomo_dro.sets.ball import RiskMeasure
+from pyomo_dro.sets.ball import RiskMeasure, highest_probability
 from pyomo_dro.sets.divergences import CVaR, Divergence
 from pyomo_dro.sets.perturbation_base import (
     Ambiguity,
@@ -125,7 +125,7 @@ class Rewriter:
         )
         self.shares = ambiguity.shares if isinstance(ambiguity, RegionMixture) else [1.0]
         regions = _regions(ambiguity)
-        can_move = [((r.lower != 0) | (r.upper != 0)).any(axis=0) for r in regions]
+        can_move = [region.can_move for region in regions]
         self.moving = set(np.flatnonzero(np.any(can_move, axis=0)).tolist())
         self.layouts: list[Layout] = []
         self.reweighting: Reweighting | None = None
@@ -445,5 +445,5 @@ def _heaviest(probabilities: Floats, divergence: RiskMeasure | None) -> Floats:
     if divergence is None:
         return probabilities
     levels = np.unique(np.quantile(probabilities, np.linspace(0, 1, 64), method="higher"))
-    tops = [divergence.worst(np.array([1.0, 0.0]), np.array([q, 1 - q])).value for q in levels]
+    tops = [highest_probability(divergence, q) for q in levels]
     return np.minimum(np.array(tops) * (1 + 1e-9), 1)[np.searchsorted(levels, probabilities)]

@@ -30,7 +30,6 @@ from pyomo_dro.transforms.perturbation.worst import (
 )
 from pyomo_dro.transforms.perturbation.writing import NoBound
 
-DUAL_NORM = {1.0: math.inf, 2.0: 2.0, math.inf: 1.0}
 _STEEPEST = 1e4  # of a coefficient on the budget's price
 # Probabilities, as shares of the highest. Below the first, HiGHS stopped at too low a price in 1 of
 # 120 random models; below the second, the price leaves its range. Both err on the safe side.
@@ -154,5 +153,5 @@ def _net_of_charge(
     table = table_of([slopes.get(move, Form()).constant for move in region.columns])
     gain = (table * region.argmax(table)).sum(axis=1)
     usable = table * np.where(table > 0, region.upper > 0, region.lower < 0)
-    most = transport.budget * np.linalg.norm(usable, DUAL_NORM[transport.norm], axis=1)
+    most = transport.budget * np.linalg.norm(usable, transport.dual_norm, axis=1)
     return base + squeezed(gain) - charge.scaled(squeezed(gain / np.where(most > 0, most, 1)))

@@ -32,7 +32,7 @@ from pyomo_dro.sets.perturbation_base import Transport
 from pyomo_dro.sets.perturbation_regions import Region
 from pyomo_dro.transforms.perturbation.parts import Part, Plan, copies_of, is_convex
 from pyomo_dro.transforms.perturbation.recourse import PlanWriter, by_rules, is_linear
-from pyomo_dro.transforms.perturbation.transport import DUAL_NORM, ball_of, everywhere, is_listable
+from pyomo_dro.transforms.perturbation.transport import ball_of, everywhere, is_listable
 from pyomo_dro.transforms.perturbation.worst import (
     Maximiser,
     TooManyVertices,
@@ -46,9 +46,7 @@ _SIDES = (-1.0, 1.0)
 _MOST_RULES = 50_000  # slopes of affine rules, over all samples; more take minutes to solve
 SLOPES_FOR_RULES = "the large recourse has its slopes bounded as if there were no support"
 _SUPPORT_IGNORED = "the bound ignores the support, which can stop a move"
-_MOST_SUPPORT_PRICES = (
-    1000  # samples x pieces x columns, where each needs its own polygon for a cone
-)
+_MOST_SUPPORT_PRICES = 1000  # samples x pieces x columns, each with its own polygon for a cone
 
 
 @dataclass
@@ -147,7 +145,7 @@ class WassersteinDual:
     def _of_pieces(self, pieces: list[Form], region: Region, worst: Maximiser) -> Form:
         """A piece that is no steeper than the price has to be gains nothing from a move."""
         split = [slopes_of(piece) for piece in pieces]
-        steepest, least, norm = np.full(len(pieces), np.inf), 0.0, DUAL_NORM[self.transport.norm]
+        steepest, least, norm = np.full(len(pieces), np.inf), 0.0, self.transport.dual_norm
         for k, (_, slopes) in enumerate(split):
             if all(slope.is_constant for slope in slopes.values()):
                 table = table_of([slopes.get(move, Form()).constant for move in region.columns])
