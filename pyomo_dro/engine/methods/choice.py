@@ -21,7 +21,7 @@ _NONZEROS_PER_INTEGER_MODEL_DECISION = 1000  # and more where it also has a tree
 _SMALL_MILP = 20_000  # nonzeros from which a master with a strong lower bound is quicker
 _FEW_SCENARIOS = 10  # decomposing fewer saves nothing
 _FEW_INTEGER_SCENARIOS = 4
-MOST_ENUMERATED = 16  # binary decisions: with integer recourse, cuts exclude them one at a time
+_MOST_ENUMERATED = 16  # binary decisions: with integer recourse, cuts exclude them one at a time
 _WIDE, _WIDE_NONZEROS = 500, 3e6  # decisions from which a bundle is slower than such an LP
 _MANY_DECISIONS = 50  # from which a cut for each part repays its larger master
 # From this many decisions, and this many in a part, the working set beats single cuts.
@@ -169,14 +169,17 @@ def _ranked(oracles: Oracles, is_robust: bool) -> Iterator[Choice]:
         yield Choice(Method.EXTENSIVE_FORM, "no decomposition solves this model")
 
 
+def is_enumerable(program: Program) -> bool:
+    return bool(program.is_binary.all()) and program.dimension <= _MOST_ENUMERATED
+
+
 def _why_extensive(oracles: Oracles, is_robust: bool) -> str | None:
     program = oracles.program
     dimension, nonzeros = program.dimension, program.nonzeros
     if not program.is_linear:
         return None
     if program.has_integer_recourse:
-        is_enumerable = program.is_binary.all() and dimension <= MOST_ENUMERATED
-        if not is_enumerable and nonzeros < _SMALL_MILP:
+        if not is_enumerable(program) and nonzeros < _SMALL_MILP:
             return "the recourse is integer, under more than a few binary decisions"
         is_small = program.size < _FEW_INTEGER_SCENARIOS
     elif not any(len(batch.integer) for batch in program.batches):

@@ -14,13 +14,12 @@ from contextlib import suppress
 import numpy as np
 
 from pyomo_dro.arrays import Floats
-from pyomo_dro.backends.highs import LinearProgram
 from pyomo_dro.backends.interface import Termination
 from pyomo_dro.control import logger
 from pyomo_dro.engine.methods.aggregation import ByPart
 from pyomo_dro.engine.methods.benders import Benders
 from pyomo_dro.engine.methods.branch_and_cut import BranchAndCut, IntegerPoint
-from pyomo_dro.engine.methods.choice import MOST_ENUMERATED, LowerBound, Method, lower_bounds
+from pyomo_dro.engine.methods.choice import LowerBound, Method, is_enumerable, lower_bounds
 from pyomo_dro.engine.methods.integer.group_means import GroupMeans, Prices
 from pyomo_dro.engine.methods.integer.recourse_cuts import IntegerRecourseCuts
 from pyomo_dro.engine.methods.search import Infeasible, Search
@@ -53,7 +52,6 @@ class IntegerBenders:
 
     def run(self, search: Search, start: Floats | None) -> None:
         self._check_size()
-        assert isinstance(self.master.backend, LinearProgram)
         self.master.backend.set_options(**_MASTER_OPTIONS)
         tree = BranchAndCut(self.master, self._settle, self._depth, self.benders.solve_master)
         if start is not None and self.program.allows(start, whole=True):
@@ -71,8 +69,8 @@ class IntegerBenders:
         tree.settled.start_again(self._depth)
         centre = np.zeros(self.program.dimension) if relaxed.best is None else relaxed.best.x
         program, leeway = self.program, _FIRST_GAP * relaxed.scale
-        is_enumerable = program.is_binary.all() and program.dimension <= MOST_ENUMERATED
-        patience = _PATIENCE if program.has_integer_recourse and not is_enumerable else math.inf
+        may_stall = program.has_integer_recourse and not is_enumerable(program)
+        patience = _PATIENCE if may_stall else math.inf
         tree.run(
             search,
             centre,
