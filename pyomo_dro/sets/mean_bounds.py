@@ -14,8 +14,8 @@ SKEW_ALLOWANCE = 5.0
 FULL_SKEWNESS = 2.0
 TAIL_SEEN = 3.0
 # Losses of decisions fitted to other weights show the tail as a few spikes, so their allowance
-# neither stops nor fades. With a 20 to 1 penalty on lognormal demand at n = 40, 1.5, 1.75 and 2
-# cover 91.1, 92.0 and 92.5%, and each step widens the interval for a CVaR by 5%.
+# neither stops nor fades. From 1.5 to 2, each quarter adds about half a point of coverage under a
+# 20 to 1 penalty on lognormal demand at n = 40, and widens the interval for a CVaR by 5%.
 REFITTED_SKEW_ALLOWANCE = 1.75
 MOST_CREDIT = 0.75  # of a margin: an estimate of bias is noisy too, so it never takes all
 FEW = 20  # samples
