@@ -14,6 +14,8 @@ from pyomo_dro.backends.highs import INTEGER_TOLERANCE
 from pyomo_dro.control import Control
 from pyomo_dro.engine.oracles.component import Component, Solved, UnsuitedRecourse
 
+_NOISE = float(np.finfo(float).eps)  # a row that holds M (1 - z) has lost its last digit to M
+
 
 class Rounding:
     fewest_scenarios: ClassVar[int] = 1
@@ -33,8 +35,9 @@ class Rounding:
         limits = np.array(component.limits.where(row)) + np.array([[-1], [1]]) * INTEGER_TOLERANCE
         ends = (limits[:, :, None] - activity[row]) / weight[:, None]
         own = component.bounds
-        lower = np.ceil(ends.min(axis=0).max(axis=0, initial=own.lower[0] - INTEGER_TOLERANCE))
-        upper = np.floor(ends.max(axis=0).min(axis=0, initial=own.upper[0] + INTEGER_TOLERANCE))
+        lower = ends.min(axis=0).max(axis=0, initial=own.lower[0] - INTEGER_TOLERANCE)
+        upper = ends.max(axis=0).min(axis=0, initial=own.upper[0] + INTEGER_TOLERANCE)
+        lower, upper = np.ceil(lower - _NOISE * abs(lower)), np.floor(upper + _NOISE * abs(upper))
         cost = component.cost[0]
         best = np.where(cost > 0, lower, np.where(cost < 0, upper, np.clip(0.0, lower, upper)))
         if np.isinf(best).any():

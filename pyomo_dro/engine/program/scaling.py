@@ -58,6 +58,7 @@ def scaled(program: Program, seen: Floats | None = None) -> tuple[Program, Units
         *(Entries.fixed(outputs + np.arange(limits.shape[1]), one, _size(side)) for side in limits),
     )
     is_rigid = np.concatenate([program.integer, [True], *(b.integer for b in program.batches)])
+    whole = _without_big_ms(whole, is_rigid & (bounds[0] == 0) & (bounds[1] == 1), one)
     given = np.ones(columns)
     if seen is not None:
         fitted = _units(whole, rows, outputs, is_rigid, one, _size(bounds))[1][:one]
@@ -121,6 +122,16 @@ def _typical(table: Floats) -> Floats:
     return np.maximum(sizes[np.arange(len(sizes)), middle], sizes.mean(axis=1) / 2**30)
 
 
+def _without_big_ms(sizes: Entries, is_binary: np.ndarray, one: int) -> Entries:
+    """The constant of d - M (1 - z) holds M too, and only the rest of it shows a size."""
+    row, col, _, size = sizes.where(np.isfinite(sizes.weight))
+    big = np.full(row.max(initial=0) + 1, 1e-99)
+    np.maximum.at(big, row, size * is_binary[col])
+    rest = _size(size - big[row] * np.round(size / big[row]))
+    holds_m = (col == one) & (size < 2**_HARMLESS * big[row]) & (rest < size / 2**_HARMLESS)
+    return Entries.fixed(row, col, np.where(holds_m, rest, size))
+
+
 def _scaled_ties(program: Program, units: Units) -> Rows:
     entries, limits = program.ties
     if not len(entries.row):
@@ -162,11 +173,13 @@ def _units(
     # Limits and big-M terms say how large the variables get. Too small a unit is the safer error.
     flexible = np.bincount(row, ~rigid, rows) > 0
     of_row = _mean(row, size + of_col[col], rows, weights * ~rigid)
-    extents = (size - of_row[row])[rigid & flexible[row] & (row >= outputs)]
+    is_extent = rigid & flexible[row] & (row >= outputs)
+    # The limits also count alone, so that many big Ms cannot outvote them.
+    extents = [(size - of_row[row])[is_extent & kept] for kept in (True, matrix.col == one)]
     with np.errstate(divide="ignore"):
         reach = (np.log2(bounds) - of_col)[:, ~is_rigid]
     reach = reach[np.isfinite(reach)]
-    quartiles = [np.sort(found)[len(found) // 4] for found in (extents, reach) if len(found)]
+    quartiles = [np.sort(found)[len(found) // 4] for found in (*extents, reach) if len(found)]
     free = of_col[~is_rigid]
     if len(free):
         free += min(quartiles) if quartiles else -np.median(free)
