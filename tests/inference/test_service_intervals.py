@@ -111,3 +111,37 @@ def test_a_costly_problem_takes_four_solves(sense, monkeypatch):
     low, high = as_losses(sense, ci)
     assert len(calls) == 4
     assert low < PROBLEMS["wide_newsvendor"]().truth < high < 1.5 * low
+
+
+def stall(demand, counts_failures):
+    m = pyo.ConcreteModel()
+    m.x, m.flag = pyo.Var(bounds=(0, 100)), pyo.Var(within=pyo.Binary)
+    m.d = pyo.Param(mutable=True, initialize=demand)
+    m.meet = pyo.Constraint(expr=m.x + 100 * (m.flag if counts_failures else 1 - m.flag) >= m.d)
+    m.service = pyo.Constraint(expr=m.flag <= 0.3 if counts_failures else m.flag >= 0.7)
+    m.floor = pyo.Constraint(expr=m.x >= m.d / 2)
+    m.y = pyo.Var(bounds=(0, 1))  # more decisions let more samples be put back
+    m.cost = pyo.Objective(expr=m.x + m.y)
+    return m
+
+
+@pytest.mark.parametrize("counts_failures", [True, False])
+def test_a_builder_gets_the_interval_of_the_same_samples(counts_failures):
+    demand, stages = quantiles(stats.uniform(5, 5), 20), {"first_stage": ["x", "y"]}
+    built = dro.from_builder(
+        lambda d: stall(d, counts_failures), demand.tolist(), expectations=["service"], **stages
+    )
+    sampled = dro.declare_samples(stall(0, counts_failures), {"d": demand}, **stages)
+    dro.declare_expectation(sampled, sampled.service)
+    found, expected = (dro.confidence_interval(m, starts=0) for m in (built, sampled))
+    assert (found.lower, found.upper) == pytest.approx((expected.lower, expected.upper))
+
+
+@pytest.mark.parametrize("counts_failures", [True, False])
+def test_a_chance_constraint_leaves_a_builders_levels_as_written(counts_failures):
+    m = dro.from_builder(
+        lambda d: stall(d, counts_failures), [5, 6, 7, 8], ["x", "y"], expectations=["service"]
+    )
+    dro.declare_chance(m, "floor", 0.5)
+    level = dro.evaluate(m, decision={"x": 7, "y": 0}).expectations["service"]
+    assert level == pytest.approx(0.25 if counts_failures else 0.75)

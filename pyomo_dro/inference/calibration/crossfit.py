@@ -182,7 +182,8 @@ class CrossFit:
         chooser = fitter.solver.on(weighted_part(problem, fold.training, keep=fitter.q == 0))
         weights = chooser.problem.probabilities
         found = chooser.minimise(None, weights, fitter.rough)
-        score = Scorer(fitter.solver.on(weighted_part(problem, fold.held))).score(found.x)
+        scorer = Scorer(fitter.solver.on(weighted_part(problem, fold.held)), restate=False)
+        score = scorer.score(found.x)
         losses = np.full(problem.size, math.inf)
         losses[held] = score.losses - fitter.baseline[held]
         fit = Fit(found.x, found.value, losses, weights, found.terms)

@@ -55,10 +55,14 @@ def no_recourse(problem: Problem) -> Score:
 
 
 class Scorer:
-    """Scores any number of decisions. Scenarios that stand alone are compiled once."""
+    """Scores any number of decisions. Scenarios that stand alone are compiled once.
 
-    def __init__(self, solver: ProblemSolver) -> None:
-        self.problem = with_written_limits(solver.problem)
+    A builder's expectations get their levels as it wrote them, or without `restate` as they are in
+    the solver's problem.
+    """
+
+    def __init__(self, solver: ProblemSolver, *, restate: bool = True) -> None:
+        self.problem = with_written_limits(solver.problem) if restate else solver.problem
         self.solver = solver.on(self.problem)
 
     @cached_property
@@ -94,7 +98,7 @@ class Scorer:
         problem = self.problem
         if problem.chances and isinstance(chances := self.solver.optimizer, ChanceOptimizer):
             holds = chances.policy.holds(x, self.solver.control)
-            plain = Scorer(self.solver.on(chances.policy.plain(holds)))
+            plain = Scorer(self.solver.on(chances.policy.plain(holds)), restate=False)
             return replace(plain._score(x, priced), holds=holds)
         is_tied = bool(problem.nominal) or self.holds_recourse.any()
         try:
