@@ -127,7 +127,7 @@ def stall(demand, counts_failures):
 
 @pytest.mark.parametrize("counts_failures", [True, False])
 def test_a_builder_gets_the_interval_of_the_same_samples(counts_failures):
-    demand, stages = quantiles(stats.uniform(5, 5), 20), {"first_stage": ["x", "y"]}
+    demand, stages = quantiles(stats.uniform(5, 5), 24), {"first_stage": ["x", "y"]}
     built = dro.from_builder(
         lambda d: stall(d, counts_failures), demand.tolist(), expectations=["service"], **stages
     )
