@@ -71,9 +71,11 @@ class Template:
     terms: list[Expression]  # one for each of `Problem.expectations`
     columns: list[Column] = field(default_factory=list)
     data: Floats = field(default_factory=lambda: np.empty((1, 0)))  # members x columns
-    # If the expressions were inferred from a builder: refuses a region of moves, or moved data
-    # (members x columns), where they fail.
-    confirm: Callable[[Region | Floats, Control], None] | None = field(default=None, repr=False)
+    # If the expressions were inferred from a builder: given the members' labels, refuses a region
+    # of moves, or moved data (members x columns), where they fail.
+    confirm: Callable[[pd.Index, Region | Floats, Control], None] | None = field(
+        default=None, repr=False
+    )
 
     def __post_init__(self) -> None:
         for expr in (self.outcome, *self.terms):

@@ -243,5 +243,6 @@ def checked_divergence(divergence: Any) -> Divergence:
         name = divergence.__name__
         raise OptionError(f"divergence is the class {name}. Pass an instance: {name}(...).")
     raise OptionError(
-        f"divergence must be a divergence such as dro.KL(radius=0.1), not {divergence!r}."
+        f"divergence must be a divergence such as dro.KL(radius=0.1), not {divergence!r}. "
+        "A set that moves the samples, such as dro.Box, goes in perturbation=."
     )

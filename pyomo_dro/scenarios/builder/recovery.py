@@ -10,6 +10,7 @@ from itertools import chain
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from pyomo.core.base import Param, Reals, Var
 from pyomo.core.expr.relational_expr import EqualityExpression, InequalityExpression
 from pyomo.core.expr.visitor import identify_mutable_parameters, identify_variables
@@ -250,16 +251,17 @@ class _Recovery:
             terms=terms,
             columns=columns,
             data=np.asfortranarray(self.data[members]),
-            confirm=partial(self._confirm, fit, members),
+            confirm=partial(self._confirm, fit),
         )
 
     def _confirm(
-        self, fit: AffineFit, members: list[int], where: Region | Floats, control: Control
+        self, fit: AffineFit, labels: pd.Index, where: Region | Floats, control: Control
     ) -> None:
-        """Build the members across a region of moves, or each at its row of moved data.
+        """Build these scenarios across a region of moves, or each at its row of moved data.
 
         The samples may all lie on one side of a kink that the moves cross.
         """
+        members = self.problem.labels.get_indexer(labels).tolist()
         data = self.data[members]
         points: Iterable[tuple[int, Floats]] | None
         if not isinstance(where, Region):

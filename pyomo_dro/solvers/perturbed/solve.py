@@ -169,9 +169,10 @@ def _confirm_builder(solved: SolvedCounterpart, control: Control) -> None:
     """
     with control.stoppable() as stop:
         for moves in solved.worst_moves(control):
-            for template in solved.moved(moves).templates:
+            moved = solved.moved(moves)
+            for template in moved.templates:
                 if template.confirm is not None:
-                    template.confirm(template.data, control)
+                    template.confirm(moved.labels[template.members], template.data, control)
     if stop.reason:
         solved.optimum, solved.is_proven = replace(solved.optimum, status=stop.reason), False
 

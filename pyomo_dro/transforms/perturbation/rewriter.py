@@ -181,8 +181,9 @@ class Rewriter:
             regions = [NormRegion.of(room, limits[None], math.inf)]
         for template in self.problem.templates:
             if template.confirm is not None:
+                labels = self.problem.labels[template.members]
                 for region in regions:
-                    template.confirm(region.of_samples(template.members), self.control)
+                    template.confirm(labels, region.of_samples(template.members), self.control)
 
     def _state(self, batch: ScenarioForms, region: Region) -> State:
         """Each state gets its own recourse, and a variable for each term of an expectation."""

@@ -80,6 +80,14 @@ def test_a_conflict_that_needs_a_perturbation(is_built):
     assert (sorted(error.rows), error.scenarios) == (["cover", "patience", "shelf"], ["day3"])
 
 
+@pytest.mark.parametrize("moves", [dro.Box(1), dro.Ball(1)], ids=repr)
+@pytest.mark.parametrize("sense", SENSES)
+def test_a_builder_is_confirmed_on_the_few_scenarios_that_the_search_keeps(moves, sense):
+    model = declared(True, sense, demand=[1, 2, 9.5, 3, 4], most=3)
+    error = failure(model, perturbation=moves)
+    assert (sorted(error.rows), error.scenarios) == (["cover", "patience", "shelf"], ["day2"])
+
+
 def test_an_expectation():
     m = declared(False, most=0.5)
     dro.declare_expectation(m, m.patience)
