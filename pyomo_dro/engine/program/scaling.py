@@ -14,12 +14,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from pyomo_dro.arrays import Floats, Ints
+from pyomo_dro.arrays import Bools, Floats, Ints
+from pyomo_dro.engine.program.presolve import components_of
 from pyomo_dro.engine.program.program import Program
 from pyomo_dro.expressions.derivatives import SmoothLoss
 from pyomo_dro.matrices import Bounds, Entries, Rows
 
 _HARMLESS = 5  # a variable or row within this many doublings of the others keeps their scale
+_ALIKE = 0.6  # doublings between two coefficients; a polygon has 1 beside the root of a half
 
 
 @dataclass
@@ -153,6 +155,23 @@ def _mean(groups: Ints, values: Floats, count: int, weights: Floats | None = Non
     )
 
 
+def _sharing_a_unit(
+    row: Ints, col: Ints, size: Floats, is_anchored: Bools, rows: int, columns: int
+) -> Ints:
+    """For each column, one that stands for all those that are in its unit as they are written.
+
+    They are joined by the largest entries of rows such as y >= x, in which nothing is anchored.
+    A few sweeps cannot cross a long chain of those, such as the polygon of a Euclidean norm.
+    """
+    top = np.full(rows, -np.inf)
+    np.maximum.at(top, row, size)
+    joins = (np.bincount(row, is_anchored, rows) == 0)[row] & (size > top[row] - _ALIKE)
+    group = components_of(row[joins], col[joins], rows, columns)[0]
+    leader = np.empty(columns, int)
+    leader[group] = np.arange(columns)
+    return leader[group]
+
+
 def _units(
     matrix: Entries, rows: int, outputs: int, is_rigid: np.ndarray, one: int, bounds: Floats
 ) -> tuple[Floats, Floats]:
@@ -160,14 +179,20 @@ def _units(
     matrix = matrix.where(np.isfinite(matrix.weight) & (matrix.weight != 0))
     row, size = matrix.row, np.log2(matrix.weight)
     rigid, columns = is_rigid[matrix.col], len(is_rigid)
-    col = np.where(rigid, one, matrix.col)
+    leader = _sharing_a_unit(row, matrix.col, size, rigid | (row < outputs), rows, columns)
+    leader[is_rigid] = one
+    col = leader[matrix.col]
     # An output's constant says nothing about units: it can be shifted at will.
     trust = np.where((row < outputs) & (matrix.col == one), 1e-9, 1.0)
     of_col: Floats = np.zeros(columns)
     weights = trust
+    # A row within one group says nothing about the group's unit, and would only slow the fit.
+    some = np.zeros(rows, int)
+    some[row] = col
+    links = (np.bincount(row, col != some[row], rows) > 0)[row]
     for _ in range(6):
         of_row = _mean(row, size + of_col[col], rows, weights)
-        of_col = _mean(col, of_row[row] - size, columns, weights)
+        of_col = _mean(col, of_row[row] - size, columns, weights * links)[leader]
         weights = trust / (1 + np.abs(size + of_col[col] - of_row[row]) / 4)
 
     # Limits and big-M terms say how large the variables get. Too small a unit is the safer error.

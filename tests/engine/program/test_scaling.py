@@ -1,6 +1,7 @@
 from dataclasses import replace
 
 import numpy as np
+import pyomo.environ as pyo
 import pytest
 
 import pyomo_dro as dro
@@ -59,3 +60,22 @@ def test_integers_keep_their_unit():
     whole = replace(in_units(*UNITS["all"]), x_integer=ONES > 0, y_integer=ONES > 0)
     _, found = scaled(program_of(whole.model()))
     assert set(np.r_[found.decisions, *found.recourse]) == {1}
+
+
+@pytest.mark.parametrize("sense", [1, -1])
+def test_the_middle_of_a_long_chain_takes_the_unit_of_its_ends(sense):
+    """Each chain passes the largest demand on, one in a tiny unit and the others in a huge one."""
+    m, units = pyo.ConcreteModel(), [1e-9, 1e9, 1e9]
+    m.demand = pyo.Param(mutable=True, initialize=0)
+    m.level = pyo.Var(range(3), range(40), bounds=(0, None))
+    m.rising = pyo.Constraint(
+        m.level.index_set(),
+        rule=lambda m, j, k: m.level[j, k] >= (m.level[j, k - 1] if k else units[j] * m.demand),
+    )
+    m.cost = pyo.Objective(
+        expr=sense * sum(m.level[j, 39] / units[j] for j in range(3)), sense=sense
+    )
+    dro.declare_samples(m, {"demand": [1.1, 2.3]}, first_stage=[m.level])
+    found = scaled(program_of(m))[1].decisions.reshape(3, 40)
+    assert (np.abs(np.log2(found.T / units)) < 6).all()
+    assert dro.solve(m).value == pytest.approx(sense * 3 * 2.3)
