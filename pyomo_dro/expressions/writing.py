@@ -81,7 +81,9 @@ def _largest(args: list[Expression]) -> Expression:
 
 
 def weighted_sum(weights: Floats, terms: Iterable[Expression]) -> Expression:
-    return quicksum(weight * term for weight, term in zip(weights.tolist(), terms, strict=True))
+    """Without the terms of no weight, which may be undefined, or get no value from a solver."""
+    pairs = zip(weights.tolist(), terms, strict=True)
+    return quicksum(weight * term for weight, term in pairs if weight)
 
 
 def as_bound(relation: Expression) -> tuple[Variable, float | None, float | None] | None:

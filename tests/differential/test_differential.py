@@ -23,6 +23,7 @@ HARD += [12119, 12313]  # a decision 1e-10 off a steep row; a point that the ora
 HARD += [13021]  # a two-sided expectation that is only just feasible
 HARD += [400380]  # infeasible only at a vertex, whose number is no sample's
 HARD += [722]  # a variable that the NL file leaves out
+HARD += [801861]  # a variable in nothing but the cost of an impossible scenario
 
 KNOWN = {
     13524: "rounding leaves a cost of 6e-11 on an unbounded variable, which is called a ray",

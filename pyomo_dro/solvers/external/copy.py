@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
-from itertools import chain, compress
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -28,7 +28,6 @@ from pyomo_dro.expressions.walker import (
     number_of,
     operations_in,
 )
-from pyomo_dro.expressions.writing import weighted_sum
 from pyomo_dro.scenarios.problem import Expression, Problem, Variable
 from pyomo_dro.solvers.external.scaling import (
     MODERATE,
@@ -426,11 +425,6 @@ def _is_root(expr: Expression) -> bool:
     is_power = isinstance(expr, PowExpression) and is_constant(expr.args[1])
     is_root = number_of(expr.args[1]) % 1 != 0 if is_power else name_of_operation(expr) == "sqrt"
     return is_root and not is_constant(expr)
-
-
-def weighted(weights: Floats, expressions: list[Expression]) -> Expression:
-    """Without the terms of no weight, which may be undefined."""
-    return weighted_sum(weights[weights != 0], compress(expressions, weights.tolist()))
 
 
 def _rewrite(row: Any, swaps: dict[int, Expression], unit: float = 1.0) -> None:

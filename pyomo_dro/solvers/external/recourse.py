@@ -12,9 +12,9 @@ from pyomo_dro.backends.pyomo_solver import Answer
 from pyomo_dro.control import Control
 from pyomo_dro.engine.interfaces import ScenarioValues
 from pyomo_dro.errors import UnboundedError
+from pyomo_dro.expressions.writing import weighted_sum
 from pyomo_dro.scenarios.problem import Expression
 from pyomo_dro.solvers.external.checked import CheckedSolver, PyomoProblem
-from pyomo_dro.solvers.external.copy import weighted
 from pyomo_dro.solvers.external.values import holds
 
 
@@ -86,10 +86,10 @@ class PyomoRecourse:
         copy = self.copy
         weights = np.zeros(len(copy.outcomes))
         weights[scenarios] = 1 / len(scenarios)
-        total = copy.cost + weighted(weights, copy.outcomes)
+        total = copy.cost + weighted_sum(weights, copy.outcomes)
         if multipliers is not None and len(multipliers):
             for multiplier, terms in zip(multipliers, copy.written.terms, strict=True):
-                total = total + weighted(multiplier * weights, terms)
+                total = total + weighted_sum(multiplier * weights, terms)
         kept = [row for i in scenarios.tolist() if keep_terms for row in self._kept_terms(i)]
 
         def write(work: Any) -> Expression:

@@ -22,11 +22,12 @@ from pyomo_dro.engine.methods.search import Task
 from pyomo_dro.engine.methods.worst_case_rows import WorstCaseRows
 from pyomo_dro.errors import InfeasibleError, SolverError
 from pyomo_dro.expressions.walker import degree_of, is_constant, number_of
+from pyomo_dro.expressions.writing import weighted_sum
 from pyomo_dro.matrices import Bounds, Rows
 from pyomo_dro.scenarios.problem import Expression
 from pyomo_dro.sets.ball import Divergence
 from pyomo_dro.solvers.external.checked import CheckedSolver, PyomoProblem
-from pyomo_dro.solvers.external.copy import Copy, weighted
+from pyomo_dro.solvers.external.copy import Copy
 from pyomo_dro.solvers.external.values import numbers_of
 from pyomo_dro.transforms.bulk_components import add_variables, indexed_rows
 from pyomo_dro.transforms.divergence import Scale, write_robust
@@ -74,7 +75,7 @@ class PyomoCuts:
         for lower in self.lower[len(columns) :]:
             columns.append(variable := work.columns.add())
             variable.lower, variable.value = lower, 0.0
-        return [weighted(a, [columns[k] for k in at]) - upper for at, a, upper in self.rows]
+        return [weighted_sum(a, [columns[k] for k in at]) - upper for at, a, upper in self.rows]
 
 
 class ExpectationSide(NamedTuple):
@@ -131,7 +132,7 @@ class Relaxation:
             for side in self.sides:
                 self._write_side(work, side)
             if len(cuts.weightings) == 1:
-                return copy.cost + weighted(cuts.weightings[0], copy.outcomes)
+                return copy.cost + weighted_sum(cuts.weightings[0], copy.outcomes)
             constant, factor = float(self.q @ copy.constants), 1 / copy.unit
             scaled = [factor * (each - constant) for each in copy.outcomes]
             losses = self._above(work, scaled, factor * (copy.outcome_values() - constant))
