@@ -40,14 +40,15 @@ def unstabilised(benders: Benders, search: Search, start: Floats) -> Iterator[Fl
 
 def in_out(benders: Benders, search: Search, start: Floats) -> Iterator[Floats]:
     """Halfway from the last trial to the master's optimum (Ben-Ameur and Neto, 2007)."""
-    x, estimate = start, -math.inf
-    while True:
+    master, x, estimate, reach = benders.master, start, -math.inf, 1.0
+    while reach < _WIDEST_RADIUS:
         yield x
         if benders.latest.found is not None:
             benders.aggregation.reweigh(search, benders.latest.found, estimate)
-        if (vertex := benders.relax(search)) is None:
-            return
-        x, estimate = (x + vertex) / 2 if benders.latest.found else vertex, benders.master.value
+        if (vertex := benders.relax(search)) is None:  # no cut has seen the far side yet
+            reach = 2 * master.solve_near(x, reach, search.control)
+            vertex = master.decision
+        x, estimate = (x + vertex) / 2 if benders.latest.found else vertex, master.value
 
 
 def trust_region(benders: Benders, search: Search, start: Floats) -> Iterator[Floats]:
