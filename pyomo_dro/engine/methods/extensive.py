@@ -39,6 +39,9 @@ MOST_NONZEROS = 30_000_000
 _PATIENCE = 50  # weightings that leave the gap as it was
 _RELAXED_ROUNDS = 20  # weightings found on the LP relaxation, before the costly integer solves
 _RELAXED_SHARE = 0.15  # of the time, so that a time limit leaves nearly all to the integers
+# A model that cannot close this gap under fixed weights does no better under several, so that MILP
+# has all the time but for the evaluation of its point.
+_FIXED_WEIGHTS_GAP, _FIXED_WEIGHTS_SHARE = 0.01, 0.9
 _FARTHEST = 1e12  # of a box around zero, while too few weightings leave the master unbounded
 
 
@@ -100,9 +103,33 @@ class ExtensiveForm:
         centre = np.zeros(len(master.bounds.lower))
         if search.best is not None and search.best.point is not None:
             tree.settled.incumbent = search.best.point[master.integer]
+        if task.risk and not self.program.sides and not search.is_done:
+            self._search_under_fixed_weights(search, tree)
         tree.run(search, centre, name=NAME)
         if search.bound == -math.inf and master.solve(search.control) is Termination.UNBOUNDED:
             raise Unbounded
+
+    def _search_under_fixed_weights(self, search: Search, tree: BranchAndCut) -> None:
+        """The mean of the weightings so far gives a bound, and a MILP as easy as the average's.
+
+        With several weightings under t, HiGHS's heuristics and cuts can miss by a factor of seven.
+        """
+        master, lp, rows = self.master, self.master.backend, self.worst_cases[-1]
+        if len(rows.weightings) == 1:
+            return
+        with (
+            master.minimising(self.outputs[0], np.mean(rows.weightings, axis=0)),
+            master.as_milp(relative_gap=max(search.control.tol, _FIXED_WEIGHTS_GAP)),
+        ):
+            if tree.settled.incumbent is not None:
+                lp.suggest(master.integer, tree.settled.incumbent)
+            master.point = np.empty(0)
+            ending = master.solve(search.control.inner(share=_FIXED_WEIGHTS_SHARE))
+            bound = lp.bound
+        if ending in (Termination.OPTIMAL, Termination.STOPPED) and len(point := master.point):
+            point[master.integer] = np.round(point[master.integer]) + 0.0
+            search.raise_bound(bound)
+            tree.try_start(search, point)
 
     def _search_recourse(self, search: Search, x: Floats) -> None:
         """Offer the best that the integers of this decision allow, if it is found quickly."""

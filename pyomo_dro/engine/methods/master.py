@@ -192,6 +192,17 @@ class Master:
             self.backend.set_integer(np.empty(0, int))
 
     @contextmanager
+    def minimising(self, columns: Ints, cost: Floats) -> Iterator[None]:
+        """This cost in place of t, whose rows then bind nothing."""
+        columns = np.append(columns, self.t)
+        usual = self.backend.cost[columns]
+        try:
+            self.backend.set_cost(columns, np.append(cost, 0.0))
+            yield
+        finally:
+            self.backend.set_cost(columns, usual)
+
+    @contextmanager
     def cut_off_at(self, value: float) -> Iterator[None]:
         """A solve may end as `CUT_OFF`, once it has proved that the optimum is above `value`."""
         self.backend.set_options(objective_bound=value / self.unit)
