@@ -8,6 +8,7 @@ A node is an LP or, where that tree would be slow, a whole MILP for the backend 
 from __future__ import annotations
 
 import math
+from functools import partial
 
 from pyomo_dro.arrays import Floats
 from pyomo_dro.control import logger
@@ -45,17 +46,19 @@ class BranchAndCut:
         *,
         name: str = "",
         patience: float = math.inf,
+        rounds: float = math.inf,
         parts_suffice: bool = False,
     ) -> None:
         """`MilpTree` explains `centre`, `leeway` and `parts_suffice`."""
         master = self.master
+        close = partial(close_gap, search, patience=patience, rounds=rounds, name=name)
         is_small = len(master.integer) <= _MOST_INTEGERS
         if self.solve_lp and is_small and master.has_objective and not search.is_done:
             by_lp = LpTree(search, master, self.settled, self.solve_lp)
-            close_gap(search, by_lp.points(), by_lp.evaluate, patience=patience, name=name)
+            close(by_lp.points(), by_lp.evaluate)
             if not by_lp.has_given_up:
                 return
             logger.info("the tree is slow, so each round now solves the master as a MILP")
         if not search.is_done:
             by_milp = MilpTree(search, master, self.settled, centre, leeway, parts_suffice)
-            close_gap(search, by_milp.points(), by_milp.evaluate, patience=patience, name=name)
+            close(by_milp.points(), by_milp.evaluate)

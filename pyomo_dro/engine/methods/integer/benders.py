@@ -19,7 +19,13 @@ from pyomo_dro.control import logger
 from pyomo_dro.engine.methods.aggregation import ByPart
 from pyomo_dro.engine.methods.benders import Benders
 from pyomo_dro.engine.methods.branch_and_cut import BranchAndCut, IntegerPoint
-from pyomo_dro.engine.methods.choice import LowerBound, Method, is_enumerable, lower_bounds
+from pyomo_dro.engine.methods.choice import (
+    LowerBound,
+    Method,
+    is_enumerable,
+    lower_bounds,
+    most_tree_rounds,
+)
 from pyomo_dro.engine.methods.integer.group_means import GroupMeans, Prices
 from pyomo_dro.engine.methods.integer.recourse_cuts import IntegerRecourseCuts
 from pyomo_dro.engine.methods.search import Infeasible, Search
@@ -77,6 +83,7 @@ class IntegerBenders:
             leeway,
             name=Method.BRANCH_AND_CUT,
             patience=patience,
+            rounds=most_tree_rounds(self.oracles),
             parts_suffice=kind is LowerBound.UNCOUPLED_PARTS and not program.has_integer_recourse,
         )
 
