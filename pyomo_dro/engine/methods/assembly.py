@@ -203,7 +203,7 @@ class MethodRunner:
 
     def _good_start(self, benders: Benders, search: Search, start: Floats | None) -> Floats:
         if start is None or not self.program.allows(start):
-            start = subsample_optimum(self.program, search)
+            start = subsample_optimum(self.program, search.task, search.control)
         return first_trial(benders, None, search.control) if start is None else start
 
     def _multi_cut(self, benders: Benders, search: Search, start: Floats | None) -> None:

@@ -64,11 +64,12 @@ def spread_sample(probabilities: Floats) -> Bools:
     return few
 
 
-def subsample_optimum(program: Program, search: Search) -> Floats | None:
-    few = spread_sample(search.task.probabilities)
+def subsample_optimum(program: Program, task: Task, control: Control) -> Floats | None:
+    """After a stop, the best decision so far."""
+    few = spread_sample(task.probabilities)
     uniform = np.full(few.sum(), 1 / few.sum())
-    small = Search(Task(None, uniform, uniform > 0), search.control.inner())
-    with suppress(Infeasible, Unbounded):
+    small = Search(Task(None, uniform, uniform > 0), control.inner())
+    with small.stoppable(), suppress(Infeasible, Unbounded):
         ExtensiveForm(program.subset(few)).run(small, has_ray=lambda search: True)
     return None if small.best is None else small.best.x
 

@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 import numpy as np
 
@@ -30,7 +31,7 @@ from pyomo_dro.engine.methods.integer.group_means import GroupMeans, Prices
 from pyomo_dro.engine.methods.integer.recourse_cuts import IntegerRecourseCuts
 from pyomo_dro.engine.methods.search import Infeasible, Search
 from pyomo_dro.engine.methods.stabilisation.stabilisers import in_out
-from pyomo_dro.engine.methods.starts import first_trial, spread_sample
+from pyomo_dro.engine.methods.starts import first_trial, spread_sample, subsample_optimum
 from pyomo_dro.engine.oracles.component import UnboundedRecourse
 from pyomo_dro.engine.oracles.outputs import Oracles
 from pyomo_dro.errors import LimitError
@@ -59,7 +60,14 @@ class IntegerBenders:
     def run(self, search: Search, start: Floats | None) -> None:
         self._check_size()
         self.master.backend.set_options(**_MASTER_OPTIONS)
-        tree = BranchAndCut(self.master, self._settle, self._depth, self.benders.solve_master)
+        guess = (
+            partial(subsample_optimum, self.program, search.task)
+            if self.program.is_linear
+            else None
+        )
+        tree = BranchAndCut(
+            self.master, self._settle, self._depth, self.benders.solve_master, guess
+        )
         if start is not None and self.program.allows(start, whole=True):
             tree.try_start(search, start)
         prepare = {
