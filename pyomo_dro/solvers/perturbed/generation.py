@@ -36,6 +36,7 @@ from pyomo_dro.transforms.perturbation.worst import has_corners
 METHOD = "column-and-constraint generation"
 _BOUND_ROUNDS = 6  # a bound alone is not worth masters that are any larger
 _MASTER_SHARE = 0.9  # of the time left, so that a master's last decision can still be evaluated
+_FIRST_SHARE = 0.5  # the first master's, since a first upper bound can take seconds
 _FIRST_LOOSENESS = 1e-3  # of the first master, whose vertices are only guesses
 _LOOSENESS = 0.01  # of the gap that is left, for each later master
 _FIRST_BOUNDING = 0.04  # the gap to the local search from which a close upper bound is of use
@@ -105,6 +106,7 @@ class VertexGeneration:
         self.has_converged = False
         self.guesses = 0  # the first rounds, which no decision has chosen
         self.last: _Trial | None = None
+        self.paused: Optimum | None = None  # the first master, if it only used up its share
         self.looseness = 0.0  # the gap that a master may leave, where that is above the tolerance
         self.next_bounding = _FIRST_BOUNDING  # the gap to the local search at which to bound
         self.half_time = 0.0  # with fewer seconds left, the first close bound can wait no longer
@@ -173,11 +175,11 @@ class VertexGeneration:
     def _masters(self, search: Search, start: Floats | None) -> Iterator[Optimum]:
         self._add_far_corners()
         try:
-            master = self._solve_master(search.control, start)
+            master = self._first_master(search.control, start)
         except UnboundedError:
             logger.info("two vertices leave the master unbounded, so it gets those of each axis")
             self._add_ends_of_axes()
-            master = self._solve_master(search.control, start)
+            master = self._first_master(search.control, start)
         self.guesses = len(self.rounds)
         while True:
             search.constant = master.constant
@@ -187,8 +189,17 @@ class VertexGeneration:
                 return
             master = self._solve_master(search.control, master.x)
 
+    def _first_master(self, control: Control, start: Floats | None) -> Optimum:
+        try:
+            master = self._solve_master(control, start, _FIRST_SHARE)
+        except TimeLimitError:
+            return self._solve_master(control, start)
+        self.paused = master if master.status == "time_limit" else None
+        return master
+
     def _evaluate(self, search: Search, master: Optimum) -> None:
-        is_stopped = master.status in ("time_limit", "interrupted")
+        is_paused = master is self.paused
+        is_stopped = master.status in ("time_limit", "interrupted") and not is_paused
         if is_stopped and search.best is not None:
             search.control.check()  # the grace is only for a search with nothing to show
         control = search.control.with_grace() if is_stopped else search.control
@@ -203,7 +214,7 @@ class VertexGeneration:
             return relative_gap(trial.found.value, bound, master)
 
         def adds_nothing() -> bool:
-            return gap_to(master.value) <= control.tol / 2 and not self.looseness
+            return gap_to(master.value) <= control.tol / 2 and not (self.looseness or is_paused)
 
         # Upper bounds are costly, so they wait until a local search finds little that matters.
         is_late = control.seconds_left < self.half_time or search.best is None
@@ -366,11 +377,13 @@ class VertexGeneration:
         problem = at_points(problem, len(rounds), values)
         return self.optimizer_for(problem), problem.probabilities
 
-    def _solve_master(self, control: Control, start: Floats | None = None) -> Optimum:
+    def _solve_master(
+        self, control: Control, start: Floats | None = None, share: float = _MASTER_SHARE
+    ) -> Optimum:
         control.check()
         rounds, ball = self.rounds if self.parts else [[]], self.counterpart.divergence
         optimizer, probabilities = self._optimizer(rounds)
         counts = np.full(len(probabilities) // len(rounds), len(rounds))
         risk = ball if len(rounds) == 1 else WorstVertex(ball, counts)
-        inner = control.inner(max(control.tol / 4, self.looseness), _MASTER_SHARE)
+        inner = control.inner(max(control.tol / 4, self.looseness), share)
         return optimizer.minimise(risk, probabilities, inner, start=start)
