@@ -35,7 +35,7 @@ from pyomo_dro.solvers.perturbed.generation import (
 from pyomo_dro.solvers.perturbed.points import OptimizerFor
 from pyomo_dro.solvers.perturbed.worst_samples import SolvedCounterpart
 from pyomo_dro.solvers.solution import Solution, solution_of
-from pyomo_dro.transforms.perturbation.messages import WHY_INFINITE
+from pyomo_dro.transforms.perturbation.messages import WHY_INFINITE, other_set
 from pyomo_dro.transforms.perturbation.rewriter import Rewriter
 from pyomo_dro.transforms.perturbation.wasserstein import SLOPES_FOR_RULES
 
@@ -158,7 +158,8 @@ def _minimise(
         VertexGeneration(rewriter.relaxation_of(counterpart), optimizer_for).check_feasible(control)
     raise UnsupportedError(
         f"There is no safe counterpart, since {counterpart.approximations[0]}, and then no "
-        "decision is feasible. Use dro.Box or a smaller set, or add continuous slack to the row."
+        f"decision is feasible. Use {other_set(rewriter.perturbation)}, or add continuous slack to "
+        "the row."
     )
 
 

@@ -5,7 +5,9 @@ from __future__ import annotations
 from pyomo_dro.arrays import Ints
 from pyomo_dro.errors import DROError, InfeasibleError, LimitError, UnsupportedError
 from pyomo_dro.labels import first_few
+from pyomo_dro.sets.perturbation_base import Perturbation
 from pyomo_dro.sets.perturbation_sites import Sites
+from pyomo_dro.sets.perturbations import Box
 from pyomo_dro.transforms.perturbation.recourse import Approximation
 from pyomo_dro.transforms.perturbation.writing import UNBOUNDED_LOSS, NoBound
 
@@ -21,7 +23,12 @@ def explained(approximation: Approximation, sites: Sites) -> str:
     return f"{reason} in {_quoted(row)}, under moves of {_named(moves, sites)}" if moves else reason
 
 
-def refusal(failure: NoBound, sites: Sites, members: Ints) -> DROError:
+def other_set(perturbation: Perturbation) -> str:
+    """The advice for a set that has no safe counterpart."""
+    return "a smaller set" if isinstance(perturbation, Box) else "dro.Box or a smaller set"
+
+
+def refusal(failure: NoBound, perturbation: Perturbation, sites: Sites, members: Ints) -> DROError:
     row = _quoted(failure.row or "the objective")
     under = f" under moves of {_named(failure.moves, sites)}" if failure.moves else ""
     if failure.reason == UNBOUNDED_LOSS and not failure.why_inexact:
@@ -30,8 +37,8 @@ def refusal(failure: NoBound, sites: Sites, members: Ints) -> DROError:
         reason = failure.why_inexact or failure.reason
         return UnsupportedError(
             f"There is no safe counterpart of {row}{under}: {reason}. "
-            "Use dro.Box, add continuous slack to the row, or keep that data still with "
-            "params=[...]."
+            f"Use {other_set(perturbation)}, add continuous slack to the row, or keep that data "
+            "still with params=[...]."
         )
     return InfeasibleError(
         f"In sample {sites.labels[members[failure.sample]]}, {row} cannot hold{under}, "

@@ -273,7 +273,7 @@ class Rewriter:
                 scenarios = layout.first_scenario + layout.members
                 template, written = output.template(scenarios, loss, problem.sense, terms)
             except NoBound as failure:
-                raise refusal(failure, self.sites, layout.members) from None
+                raise refusal(failure, self.perturbation, self.sites, layout.members) from None
             except TooManyVertices as failure:
                 can_search = not (problem.expectations or self.perturbation.couples_samples)
                 moves = failure.args[0].whole.moves

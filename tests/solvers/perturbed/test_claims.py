@@ -186,3 +186,17 @@ def test_a_shape_with_no_counterpart_is_not_taken_for_a_box():
 
     with pytest.raises(dro.OptionError, match="returned a Disc"):
         dro.solve(one_scenario([1], loss_of(lambda d: d[0])), perturbation=Growth(1, Disc))
+
+
+@pytest.mark.parametrize("moves", [dro.Box(0.2), dro.Budgeted(0.2, gamma=1)], ids=repr)
+def test_a_refusal_does_not_advise_the_set_in_use(moves):
+    m = pyo.ConcreteModel()
+    m.need = pyo.Param(range(2), mutable=True, initialize=0)
+    m.size, m.crews = pyo.Var(bounds=(0, 9)), pyo.Var(within=pyo.Integers)
+    m.meet = pyo.Constraint(expr=(0, m.crews - m.need[0] - m.need[1], 1))
+    m.room = pyo.Constraint(expr=m.crews <= m.size)
+    m.cost = pyo.Objective(expr=m.size + m.crews)
+    dro.declare_samples(m, {"need": [[1, 1], [2, 1]]}, first_stage=[m.size])
+    with pytest.raises(dro.UnsupportedError, match="a smaller set") as refusal:
+        dro.solve(m, None, moves)
+    assert ("dro.Box" in str(refusal.value)) != isinstance(moves, dro.Box)
