@@ -277,6 +277,7 @@ class Engine:
         if optimum.point is None:
             found = self.oracles.recourse(optimum.x / self.units.decisions, control)
         else:
+            assert self.methods.extensive is not None
             found = self.methods.extensive.recourse(optimum.point)
         tables = zip(found, self.units.recourse, self.program.batches, strict=True)
         return [(y.T * unit)[:, : len(y) - batch.auxiliary_count] for y, unit, batch in tables]

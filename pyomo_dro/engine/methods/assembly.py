@@ -55,6 +55,7 @@ class MethodRunner:
     def __init__(self, oracles: Oracles, has_ray: Callable[[Method, Search], bool]) -> None:
         self.oracles, self.program, self.has_ray = oracles, oracles.program, has_ray
         self.prices: Prices = {}
+        self.extensive: ExtensiveForm | None = None
         self.starts_are_near = True  # until one is not, as in a sweep over sizes
 
     def run(self, method: Method, search: Search, start: Floats | None) -> None:
@@ -80,17 +81,14 @@ class MethodRunner:
             is_known = method is not Method.BRANCH_AND_CUT and not self.program.sides
             raise Infeasible(np.unique(benders.suspects) if is_known else None) from None
 
-    @cached_property
-    def extensive(self) -> ExtensiveForm:
-        return ExtensiveForm(self.program)
-
     def _extensive_form(self, search: Search, start: Floats | None) -> None:
         program, task = self.program, search.task
         with search.stoppable():
+            self.extensive = self.extensive or ExtensiveForm(program, search.control)
             self.extensive.run(search, partial(self.has_ray, Method.EXTENSIVE_FORM), start)
         best = search.best
         is_evenly_weighted = task.probabilities[task.among].min() > _NEGLIGIBLE_WEIGHT
-        if best is None or best.point is None:
+        if best is None or best.point is None or self.extensive is None:
             return
         if task.risk is None and is_evenly_weighted and not program.has_integer_recourse:
             return

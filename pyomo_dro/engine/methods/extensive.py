@@ -48,14 +48,14 @@ _FARTHEST = 1e12  # of a box around zero, while too few weightings leave the mas
 class ExtensiveForm:
     """The columns are the decisions, t, the recourse, and each output in each scenario."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, control: Control | None = None) -> None:
         if program.nonzeros > MOST_NONZEROS:
             raise LimitError(
                 f"This model must be solved with all scenarios written out, which takes "
                 f"{program.nonzeros:,} nonzeros; the limit is {MOST_NONZEROS:,}. Use fewer "
                 "samples, or make the recourse continuous and free of ties between scenarios."
             )
-        self.program, one = program, program.dimension
+        self.program, one, control = program, program.dimension, control or Control()
         outputs = 1 + len(program.expectations.lower)
         widths = [batch.size * len(batch.integer) for batch in program.batches]
         self.starts = np.cumsum([one + 1, *widths])
@@ -64,7 +64,9 @@ class ExtensiveForm:
         for batch, start in zip(program.batches, self.starts, strict=False):
             parts.append(batch.written_out(one, start, self.outputs[:, batch.members]))
             owners.append(np.repeat(batch.members, batch.row_count + outputs))
+            control.check()  # each step takes about a second for eight million nonzeros
         self.rows, self.owner = Rows.stack(parts).without_constant(one), np.concatenate(owners)
+        control.check()
         boxes = [Bounds(*np.tile(batch.bounds, batch.size)) for batch in program.batches]
         flags = [np.tile(batch.integer, batch.size) for batch in program.batches]
         self.master = Master.in_highs(

@@ -34,8 +34,8 @@ class BranchAndCut:
     """`settle` evaluates an integer point, and returns a bound on the value of those integers.
 
     It is given the same integers up to `depth` times, to evaluate them ever more exactly.
-    With `solve_lp`, which solves the master's relaxation, nodes may be LPs. `guess` gives a decision
-    by other means, and is asked once if the tree's own are poor.
+    With `solve_lp`, which solves the master's relaxation, nodes may be LPs. `guess` gives a
+    decision by other means, and is asked once if the tree's own are poor.
     """
 
     def __init__(
