@@ -9,8 +9,11 @@ import pytest
 import pyomo_dro as dro
 from pyomo_dro.control import Control
 from pyomo_dro.engine.engine import Engine
-from pyomo_dro.engine.methods.branch_and_cut import lp_tree
+from pyomo_dro.engine.methods import choice
+from pyomo_dro.engine.methods.branch_and_cut import BranchAndCut, lp_tree
+from pyomo_dro.engine.methods.branch_and_cut import method as trees
 from pyomo_dro.engine.methods.choice import LowerBound, Method
+from pyomo_dro.engine.methods.extensive import ExtensiveForm
 from tests.engine.problems import program_of
 
 N = 12
@@ -98,3 +101,66 @@ def test_a_start_is_kept_when_nothing_better_is_asked_for(method):
     best = Engine(program).minimise(BALL, weights, Control())
     rough = Engine(program, method=method).minimise(BALL, weights, Control(0.9), start=best.x)
     assert rough.value == pytest.approx(best.value, rel=1e-6)
+
+
+def shifts():
+    """Any number of staff on shifts of three hours, and a pool of overtime that never runs out."""
+    m, hours = pyo.ConcreteModel(), range(14)
+    m.need = pyo.Param(hours, mutable=True, initialize=0)
+    m.staff = pyo.Var(range(5), within=pyo.NonNegativeIntegers)
+    m.extra, m.short = pyo.Var(hours, bounds=(0, 2)), pyo.Var(hours, bounds=(0, None))
+    m.cover = pyo.Constraint(
+        hours, rule=lambda m, h: m.staff[h // 3] + m.extra[h] + m.short[h] >= m.need[h]
+    )
+    m.pool = pyo.Constraint(expr=sum(m.extra[:]) <= 26)
+    m.cost = pyo.Objective(expr=3 * sum(m.staff[:]) + 2 * sum(m.extra[:]) + 5 * sum(m.short[:]))
+    need = np.random.default_rng(0).uniform(5, 12, (N, 14))
+    return dro.declare_samples(m, {"need": need}, first_stage=[m.staff])
+
+
+def test_unbounded_decisions_keep_their_uncoupled_parts(caplog):
+    engine = Engine(program_of(shifts()), method=Method.BRANCH_AND_CUT)
+    with caplog.at_level(logging.INFO, "pyomo_dro"):
+        found = engine.minimise(BALL, np.full(N, 1 / N), Control())
+    assert LowerBound.UNCOUPLED_PARTS in caplog.text
+    assert LowerBound.GROUP_MEANS not in caplog.text
+    assert found.value == pytest.approx(written_out_loss(shifts(), 1), rel=2e-6)
+
+
+@pytest.fixture(scope="module")
+def least_for_sites():
+    return written_out_loss(sites(0, 1), 1)
+
+
+@pytest.mark.parametrize(
+    ("rounds", "method"), [(40, Method.BRANCH_AND_CUT), (1, Method.EXTENSIVE_FORM)]
+)
+def test_a_small_model_tries_the_tree_for_some_rounds(rounds, method, least_for_sites, monkeypatch):
+    monkeypatch.setattr(choice, "_TRIAL_ROUNDS", rounds)
+    found = dro.solve(sites(0, 1), BALL)
+    assert (found.method, found.status) == (method, "optimal")
+    assert found.value == pytest.approx(least_for_sites, rel=2e-6)
+
+
+def test_a_guess_in_the_middle_of_the_tree_loses_no_optimum(least_for_sites, monkeypatch, caplog):
+    monkeypatch.setattr(trees, "_POOR_GAP", 0)
+    monkeypatch.setattr(trees, "_SECONDS_BEFORE_GUESS", 0)
+    monkeypatch.setattr(Control, "for_at_most", lambda self, seconds: self)
+    with caplog.at_level(logging.INFO, "pyomo_dro"):
+        found = dro.solve(sites(0, 1), BALL)
+    assert caplog.text.count("give a guess") == 1
+    assert (found.method, found.status) == (Method.BRANCH_AND_CUT, "optimal")
+    assert found.value == pytest.approx(least_for_sites, rel=2e-6)
+
+
+def test_fixed_weights_give_a_decision_before_the_robust_milp(least_for_sites, monkeypatch):
+    monkeypatch.setattr(BranchAndCut, "run", lambda self, search, *_, **__: search.control.stop())
+    engine = Engine(program_of(sites(0, 1)), method=Method.EXTENSIVE_FORM)
+    found = engine.minimise(BALL, np.full(N, 1 / N), Control())
+    assert found.bound - 1e-6 <= least_for_sites <= found.value + 1e-6
+    assert found.gap < 0.1
+
+
+def test_writing_out_the_scenarios_stops_at_the_deadline():
+    with pytest.raises(dro.TimeLimitError):
+        ExtensiveForm(program_of(sites(0, 1)), Control.within(0))

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -13,6 +14,7 @@ from pyomo_dro import control
 from pyomo_dro.control import Control
 from pyomo_dro.scenarios.describe import describe
 from pyomo_dro.solvers.choose import optimizer_for
+from pyomo_dro.solvers.perturbed.generation import VertexGeneration
 from pyomo_dro.solvers.perturbed.solve import solve_perturbed
 from pyomo_dro.transforms.perturbation import elimination
 from tests.support.perturbation_models import network, one_scenario, two_routes
@@ -83,3 +85,24 @@ def test_a_stop_at_any_point_is_prompt_and_leaves_true_bounds(name, sense, inter
             assert sense * solution.bound <= sense * whole.value + 1e-6
             assert sense * solution.value >= sense * whole.bound - 1e-6
     assert ("interrupted" if interrupts else "time_limit") in statuses
+
+
+@pytest.mark.parametrize("has_decision", [True, False])
+def test_the_search_goes_on_after_the_first_master_uses_up_its_share(has_decision, monkeypatch):
+    monkeypatch.setattr(elimination, "MOST_VARIABLES", 0)
+    build, box = CASES["vertices on demand"]
+    whole, calls = dro.solve(one_scenario(SAMPLES, build), None, box), itertools.count()
+
+    def slow_at_first(self, control, *args, solve=VertexGeneration._solve_master):
+        found = solve(self, control, *args)
+        if next(calls):
+            return found
+        if not has_decision:
+            control.stop()
+        return replace(found, status="time_limit", bound=found.bound - 1)
+
+    monkeypatch.setattr(VertexGeneration, "_solve_master", slow_at_first)
+    found = dro.solve(one_scenario(SAMPLES, build), None, box)
+    assert next(calls) > 1
+    assert found.status == "optimal"
+    assert found.value == pytest.approx(whole.value, rel=2e-6)
