@@ -105,7 +105,7 @@ class ExtensiveForm:
         centre = np.zeros(len(master.bounds.lower))
         if search.best is not None and search.best.point is not None:
             tree.settled.incumbent = search.best.point[master.integer]
-        if task.risk and not self.program.sides and not search.is_done:
+        if self.worst_cases and not self.program.sides and not search.is_done:
             self._search_under_fixed_weights(search, tree)
         tree.run(search, centre, name=NAME)
         if search.bound == -math.inf and master.solve(search.control) is Termination.UNBOUNDED:
