@@ -60,7 +60,7 @@ def scaled(program: Program, seen: Floats | None = None) -> tuple[Program, Units
         *(Entries.fixed(outputs + np.arange(limits.shape[1]), one, _size(side)) for side in limits),
     )
     is_rigid = np.concatenate([program.integer, [True], *(b.integer for b in program.batches)])
-    whole = _without_big_ms(whole, is_rigid & (bounds[0] == 0) & (bounds[1] == 1), one)
+    whole = _without_big_ms(whole, is_rigid & (bounds[0] >= 0) & (bounds[1] <= 1), one)
     given = np.ones(columns)
     if seen is not None:
         fitted = _units(whole, rows, outputs, is_rigid, one, _size(bounds))[1][:one]
@@ -128,7 +128,7 @@ def _without_big_ms(sizes: Entries, is_binary: np.ndarray, one: int) -> Entries:
     """The constant of d - M (1 - z) holds M too, and only the rest of it shows a size."""
     row, col, _, size = sizes.where(np.isfinite(sizes.weight))
     big = np.full(row.max(initial=0) + 1, 1e-99)
-    np.maximum.at(big, row, size * is_binary[col])
+    np.maximum.at(big, row, size * (is_binary[col] & (col != one)))
     rest = _size(size - big[row] * np.round(size / big[row]))
     holds_m = (col == one) & (size < 2**_HARMLESS * big[row]) & (rest < size / 2**_HARMLESS)
     return Entries.fixed(row, col, np.where(holds_m, rest, size))

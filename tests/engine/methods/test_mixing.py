@@ -89,3 +89,10 @@ def test_many_big_ms_do_not_outvote_the_only_limit(counts_failures, seed):
 def test_a_row_that_is_off_only_in_the_last_digit_of_m_holds():
     m, order = service(np.ones((2, 2)), 1.0, False, big=1e10), 1 - np.spacing(1e10)
     assert not dro.evaluate(m, decision={"order[0]": order, "order[1]": 1}).violated
+
+
+def test_a_binary_that_its_bounds_fix_keeps_m_out_of_the_tolerance():
+    m = service(np.array([[1.0, 1.5], [1.2, 0.9]]), 0.5, False, big=1e8)
+    m.flag.setlb(1)
+    assert dro.solve(m).value == pytest.approx(4.2)
+    assert dro.evaluate(m, decision={"order[0]": 1.1, "order[1]": 1.5}).infeasible == 0.5
