@@ -23,6 +23,7 @@ from pyomo_dro.matrices import Bounds
 _FIRST_RADIUS = 0.005  # of the decision's size: a small box keeps each scenario near its last basis
 _ROUNDS_PER_REPORT = 4  # the bound is outside the box, and takes as long as a round's master
 _WIDEST_RADIUS = 1e6  # of that size; a wider box means that the decision is running away
+_LONGEST_STEP = 1e7  # values by which a step may change the loss's terms: 9 digits are then left
 
 
 def coincide(a: Floats | None, b: Floats | None) -> bool:
@@ -127,8 +128,18 @@ class LevelMethod:
                 self._adapt(gradient, gain)
                 is_settled, earlier = may_rest_on_kink and coincide(vertex, earlier), vertex
                 x = vertex if is_settled and vertex is not None else self._level_step(vertex, gain)
+            x = self._within_digits(x, gradient)
             if vertex is not None and search.best is not None and not len(self.master.integer):
                 self.master.drop_slack_cuts([vertex, x, search.best.x])
+
+    def _within_digits(self, x: Floats, gradient: Floats) -> Floats:
+        """A Hessian or a slope that is mere rounding points to where no value has digits left."""
+        search = self.search
+        if search.best is None:
+            return x
+        step, most = x - search.best.x, _LONGEST_STEP * max(search.scale, search.unit)
+        change = float(np.abs(gradient) @ np.abs(step))
+        return search.best.x + most / change * step if change > most else x
 
     def _towards_feasibility(self, x: Floats, vertex: Floats | None) -> Floats:
         master, kept = self.master, self.master.kinds != OPTIMALITY
