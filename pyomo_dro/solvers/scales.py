@@ -10,7 +10,7 @@ import numpy as np
 from pyomo_dro.arrays import Floats, Ints
 from pyomo_dro.control import Control, logger
 from pyomo_dro.errors import DROError
-from pyomo_dro.expressions.walker import evaluate, free_variables
+from pyomo_dro.expressions.walker import bounds_of, evaluate, free_variables
 from pyomo_dro.scenarios.problem import Expression, Problem, Template, columns_of
 from pyomo_dro.solvers.choose import optimizer_for
 from pyomo_dro.transforms.divergence import Scale
@@ -83,10 +83,9 @@ def _response(expr: Expression, template: Template, point: dict[int, Floats]) ->
     Variables that `point` lacks are added to it, at their values or near 1.
     """
     variables = free_variables([expr])
-    for variable in variables:
-        if id(variable) not in point:
-            guess = np.clip(variable.value or 1.0, variable.lb, variable.ub)
-            point[id(variable)] = np.array([guess], float)
+    lacking = [variable for variable in variables if id(variable) not in point]
+    for variable, lower, upper, _ in zip(lacking, *bounds_of(lacking, point), strict=True):
+        point[id(variable)] = np.atleast_1d(np.clip(variable.value or 1.0, lower, upper))
     sizes = [np.abs(point[id(variable)]) for variable in variables]
     if not any(size.max() > 1e-7 for size in sizes):
         sizes = [size + 1 for size in sizes]
