@@ -19,6 +19,8 @@ from pyomo_dro.errors import SolverError
 from pyomo_dro.matrices import Bounds, Rows
 
 INTEGER_TOLERANCE = 1e-7  # with any less, HiGHS's presolve cuts off feasible points
+# A row that must reach a huge level cannot meet that, so it may go up to HiGHS's own default.
+_ROUNDING, _LOOSEST = 1e-12, 1e-6
 _LONG_LP, _LONG_MILP = 20_000, 1000  # nonzeros from which one run can keep a stop waiting
 _PRESOLVE_ROWS = 1000  # a first solve with more rows repays presolve; a re-solve has its basis
 _INTERIOR_POINT_ROWS = 20_000  # a first solve with more rows is quicker by interior point
@@ -74,6 +76,8 @@ class LinearProgram:
                 *(starts, matrix.col, matrix.weight, np.zeros(width, np.int32)),
             )
         )
+        forced = np.maximum(limits.lower, -limits.upper).max(initial=0.0)
+        self._integer_tolerance = min(max(_ROUNDING * forced, INTEGER_TOLERANCE), _LOOSEST)
         self._first_options: dict[str, Any] = {}
         self._abandoned: AbandonedRun | None = None  # the latest run, if it was too slow to stop
 
@@ -102,7 +106,7 @@ class LinearProgram:
             presolve="on" if len(columns) else "off",
             mip_rel_gap=float(relative_gap),
             mip_abs_gap=max(absolute_gap, 0.1 * MASTER_TOLERANCE),
-            mip_feasibility_tolerance=INTEGER_TOLERANCE,
+            mip_feasibility_tolerance=float(self._integer_tolerance),
         )
         for name in _COSTLY_TO_START:  # unchecked, since an older HiGHS lacks one
             self.highs.setOptionValue(name, self.highs.getNumNz() > _LONG_MILP)

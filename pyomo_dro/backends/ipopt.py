@@ -74,10 +74,11 @@ _UNIT_FREE = {
 # Each is tried once, in turn, after one of its endings. Scenarios often repeat an equality, which
 # makes the steps singular; and a constraint that is tight throughout the ball leaves no interior.
 _BREAKDOWNS = (TerminationCondition.internalSolverError, TerminationCondition.error)
+_NO_INTERIOR = (*_BREAKDOWNS, TerminationCondition.infeasible, TerminationCondition.maxIterations)
 _REMEDIES: tuple[tuple[Any, dict[str, Any]], ...] = (
     (_BREAKDOWNS, {"dependency_detector": "mumps", "dependency_detection_with_rhs": "yes"}),
     (_BREAKDOWNS, {"mumps_scaling": 0, "mumps_permuting_scaling": 0, "mu_strategy": "adaptive"}),
-    ((*_BREAKDOWNS, TerminationCondition.infeasible), {"bound_relax_factor": 1e-8, "tol": 1e-8}),
+    (_NO_INTERIOR, {"bound_relax_factor": 1e-8, "tol": 1e-8}),
 )
 
 _TIME_OPTIONS = ("max_wall_time", "max_cpu_time")  # restarts and remedies share these limits

@@ -11,6 +11,8 @@ import pyomo_dro as dro
 from tests.differential.balls import POWERS, Ball, Moves, worst_weights
 from tests.differential.closed_form import cases, oracle, terms
 from tests.differential.families import FAMILIES, run
+from tests.differential.linear.checks import Trial
+from tests.differential.linear.writing import divergence_of
 from tests.differential.runner import reports, summary
 from tests.differential.verdicts import Report
 
@@ -24,10 +26,15 @@ HARD += [13021]  # a two-sided expectation that is only just feasible
 HARD += [400380]  # infeasible only at a vertex, whose number is no sample's
 HARD += [722]  # a variable that the NL file leaves out
 HARD += [801861]  # a variable in nothing but the cost of an impossible scenario
+HARD += [711254]  # a step so long that its cut has no digits left
+HARD += [710150]  # a cost variable that holds a huge constant, beside integers
+HARD += [711088]  # a bound with a Param that has no value, where the average is unbounded
+HARD += [711140]  # a counterpart with no interior, on which Ipopt runs out of iterations
 
 KNOWN = {
     13524: "rounding leaves a cost of 6e-11 on an unbounded variable, which is called a ray",
     13707: "a move crosses the bounds of a variable that nothing uses; as in Pyomo, it is ignored",
+    710728: "a ray in a scenario of probability 2e-6 falls by less than the LP's tolerance",
     611316: "a scenario of probability 1e-9 breaks an expectation by 1e-8, within the tolerance",
 }
 PINNED = [
@@ -39,6 +46,14 @@ PINNED = [
 @pytest.mark.parametrize("seed", [*range(2, 58), *HARD, *PINNED])
 def test_linear_model_agrees_with_the_oracle(seed):
     assert run("linear", seed).faults == []
+
+
+def test_a_level_that_is_never_reached_is_not_passed_by_rounding():
+    """The value falls as 1 / x, so two of the oracle's boxes give its limit."""
+    trial = Trial(711841)
+    near, far = (trial.truth.oracle._minimise(reach, None)[0] for reach in (2e3, 2e4))
+    found = dro.solve(trial.written.model, divergence_of(trial.case.ball))
+    assert trial.disguise.loss(found.value) == pytest.approx(far - (near - far) / 9, abs=1e-5)
 
 
 @pytest.mark.parametrize("seed", range(8))

@@ -39,8 +39,8 @@ class Truth:
         is_disc = case.moves and case.moves.name == "Ball2"
         self.outer = Oracle(case, outer=True) if is_disc else None
         self.low, self.high = self.range(None)
-        if self.high == -math.inf and self.has_unbounded_recourse:
-            self.high = self.oracle.level_approached()  # the ball may shun that scenario
+        if self.high == -math.inf and case.ball:
+            self.high = self.oracle.level_approached()  # the ball may shun a falling scenario
 
     def range(self, x: Array | None) -> tuple[float, float]:
         if not self.is_known:  # the vertices, each with its own recourse, are only some moves
