@@ -85,6 +85,14 @@ def test_too_few_samples_for_a_probability(sense):
     assert 1 <= samples_asked_for(ci) / math.log(0.025, 0.95) < 1.4
 
 
+@senses
+def test_a_tie_among_the_worst_samples_proves_no_probability(sense):
+    low, high = as_losses(
+        sense, dro.confidence_interval(service(np.tile([1, 3, 2, 3], 5), sense, True))
+    )
+    assert low <= 3 and high == math.inf
+
+
 def test_the_truth_with_binaries_has_its_probability():
     case = PROBLEMS["joint_binaries"]()
     demand = case.sampler(np.random.default_rng(0), 200_000)["demand"]

@@ -8,6 +8,7 @@ the limits instead, as in the sample approximations of Wang and Ahmed (2008).
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
@@ -19,7 +20,7 @@ from pyomo_dro.arrays import Floats
 from pyomo_dro.errors import InfeasibleError, UnboundedError
 from pyomo_dro.inference.calibration.crossfit import CrossFit
 from pyomo_dro.inference.calibration.extreme_optima import End
-from pyomo_dro.inference.fitting import Fitter
+from pyomo_dro.inference.fitting import Fit, Fitter
 from pyomo_dro.inference.means.bounds import supported
 from pyomo_dro.sets.ball import Divergence
 
@@ -141,8 +142,8 @@ class ShiftedLimits:
     def _overruns(self) -> Floats:
         """For each side, the typical term beyond its limit; NaN if no decision shows one."""
         fitter, found = self.fitter, np.full(self.limits.shape, math.nan)
-        of_halves = (fitter.solver.evaluate(fit.x).terms for fit in self.cross.fits)
-        for terms in chain([fitter.average.terms], of_halves):
+        of_others = (fitter.solver.evaluate(fit.x).terms for fit in self._other_fits())
+        for terms in chain([fitter.average.terms], of_others):
             for side, k in np.argwhere(np.isfinite(self.limits) & np.isnan(found)):
                 excess = _excess((2 * side - 1) * terms[k, fitter.q > 0], self.limits[side, k])
                 if excess.any():
@@ -150,6 +151,12 @@ class ShiftedLimits:
             if not np.isnan(found[np.isfinite(self.limits)]).any():
                 break
         return found
+
+    def _other_fits(self) -> Iterator[Fit]:
+        yield from self.cross.fits
+        # Where the worst samples tie, each half covers them all, and only a freer decision fails.
+        with suppress(UnboundedError):
+            yield self._fitter(np.full(self.limits.shape, math.inf)).average
 
     def _margins(self, fitter: Fitter, tail: float, drift: Floats | float = 0.0) -> Floats:
         """How far each true level may exceed that in the samples.
