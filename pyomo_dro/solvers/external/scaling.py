@@ -111,15 +111,20 @@ class RowTerms(NamedTuple):
 
 
 def typical_length(rows: list[RowTerms]) -> float:
-    """The size of the continuous variables, if nearly all rows agree that it is far from 1."""
-    lengths = []
-    for row in rows:
-        if row.is_linear and row.variables and all(v.is_continuous() for v in row.variables):
-            for side in {abs(row.lower), abs(row.upper)} - {0.0, math.inf}:
-                # A limit such as 1e-6 or 1e9 stands for "positive" or "none", and measures nothing.
-                if row.lower == row.upper or side == 1 or math.log10(side) % 1:
-                    lengths.append(_nearest_to_one([side / abs(a) for a in row.coefficients if a]))
-    return rounded_unit(np.quantile(lengths, [0.1, 0.9]).tolist() if lengths else [])
+    """The size of the continuous variables, if nearly all rows agree that it is far from 1.
+
+    A row with an integer may have a big M in its limit, so such rows alone decide nothing.
+    """
+    lengths, has_plain_row = [], False
+    for row in (row for row in rows if row.is_linear):
+        pairs = zip(row.variables, row.coefficients, strict=True)
+        sizes = [abs(a) for variable, a in pairs if a and variable.is_continuous()]
+        for side in {abs(row.lower), abs(row.upper)} - {0.0, math.inf} if sizes else ():
+            # A limit such as 1e-6 or 1e9 stands for "positive" or "none", and measures nothing.
+            if row.lower == row.upper or side == 1 or math.log10(side) % 1:
+                lengths.append(_nearest_to_one([side / size for size in sizes]))
+                has_plain_row |= len(sizes) == len(row.variables)
+    return rounded_unit(np.quantile(lengths, [0.1, 0.9]).tolist() if has_plain_row else [])
 
 
 def rounded_unit(sizes: list[float]) -> float:

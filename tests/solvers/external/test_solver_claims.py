@@ -199,6 +199,15 @@ def test_any_big_m(solver, big):
 
 
 @MIXED_INTEGER
+def test_a_loose_limit_beside_rows_with_integers_sets_no_unit(solver):
+    def rows(m):
+        return [m.x + m.y + 1e6 * m.z >= m.d / 100, m.y <= 1_234_567]
+
+    m = model(lambda m: 2 * m.x + m.y + 5 * m.z, rows)
+    assert_optimal(run(m, None, solver), FEW.mean() / 100)
+
+
+@MIXED_INTEGER
 def test_infeasible_is_told_from_unbounded(solver):
     def build(total):
         m = pyo.ConcreteModel()
