@@ -101,10 +101,13 @@ def describe_scenarios(
     ]
     expectations = with_defining_sides(expectations, contents, terms, position)
 
+    of_copy = ownership.of_copy[incidence[1]]
+    first_copy, last_copy = group_range(incidence[0], of_copy, len(stated))
+    # An equality between two copies of one scenario is that scenario's own row, and links nothing.
+    is_own = (first_copy == last_copy) & (np.bincount(incidence[0], of_copy >= 0, len(stated)) > 1)
     is_link, original = merge_copies(
-        contents, terms, position, ownership.of_copy >= 0, (owner < 0) & (outputs < 0)
+        contents, terms, position, ownership.of_copy >= 0, (owner < 0) & (outputs < 0) & ~is_own
     )
-    first_copy, last_copy = group_range(incidence[0], ownership.of_copy[incidence[1]], len(stated))
     unplaced = np.flatnonzero(((owner < 0) & ~is_link & (first_copy == last_copy))[: len(rows)])
     owner[unplaced] = ownership.of_rows_by_index([rows[k] for k in unplaced])
     owner[is_tie] = SHARED

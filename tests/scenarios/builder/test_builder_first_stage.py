@@ -188,3 +188,20 @@ def test_a_value_fixed_by_the_data_is_scored_as_a_constraint():
     dro.solve(m)
     tests = [3.0, 3], [4.0, 4], [3.0, 4], [4.0]
     assert [dro.evaluate(m, test).infeasible for test in tests] == [0, 1, 0.5, 1]
+
+
+@SENSES
+def test_two_decisions_that_a_builder_holds_equal_stay_two(sense):
+    def build(cap):
+        m = pyo.ConcreteModel()
+        m.x = pyo.Var([0, 1], bounds=(0, None))
+        m.alike = pyo.Constraint(expr=m.x[0] == m.x[1])
+        m.cap = pyo.Constraint(expr=m.x[0] + 3 * m.x[1] <= cap)
+        m.cost = pyo.Objective(expr=-sense * m.x[0], sense=sense)
+        return m
+
+    m = dro.from_builder(build, CAPS, ["x"])
+    assert len(m.scenario) == len(CAPS)  # which joins them
+    found = dro.solve(m, perturbation=dro.Box(5))
+    each = pytest.approx((min(CAPS) - 5) / 4)
+    assert (found.decision, -sense * found.value) == ({"x[0]": each, "x[1]": each}, each)
