@@ -12,7 +12,7 @@ from pyomo_dro.backends.interface import MASTER_TOLERANCE, RECOURSE_TOLERANCE, T
 from pyomo_dro.control import Control
 from pyomo_dro.engine.methods.benders import Benders
 from pyomo_dro.engine.methods.extensive import ExtensiveForm
-from pyomo_dro.engine.methods.search import Infeasible, Search, Task, Unbounded
+from pyomo_dro.engine.methods.search import Candidate, Infeasible, Search, Task, Unbounded
 from pyomo_dro.engine.program import Program
 from pyomo_dro.matrices import Bounds, Entries, Rows
 
@@ -61,6 +61,14 @@ def spread_sample(probabilities: Floats) -> Bools:
     """A few of the possible scenarios, evenly spaced."""
     possible, few = np.flatnonzero(probabilities), np.zeros(len(probabilities), bool)
     few[possible[:: len(possible) // _FEW + 1]] = True
+    return few
+
+
+def spread_by_loss(found: Candidate) -> Bools:
+    """A few scenarios, at evenly spaced quantiles of the loss under its worst-case weights."""
+    order, few = np.argsort(found.losses), np.zeros(len(found.losses), bool)
+    mass = np.cumsum(found.worst.weights[order])
+    few[order[np.searchsorted(mass, mass[-1] * (np.arange(_FEW) + 0.5) / _FEW)]] = True
     return few
 
 

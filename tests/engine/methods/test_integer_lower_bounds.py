@@ -63,6 +63,12 @@ def written_out_loss(model, sense):
     return sense * pyo.value(next(plain.component_data_objects(pyo.Objective, active=True)))
 
 
+@pytest.fixture
+def loose_parts(monkeypatch):
+    """Parts that miss some of the value must still lead to the optimum."""
+    monkeypatch.setattr("pyomo_dro.engine.methods.integer.benders._LOOSEST_IF_NARROW", 0.02)
+
+
 CASES = {
     "sites": (sites, LowerBound.GROUP_MEANS),
     "whole loads": (lambda *a: sites(*a, pyo.NonNegativeIntegers), LowerBound.GROUP_MEANS),
@@ -73,6 +79,7 @@ CASES = {
 
 @pytest.mark.parametrize(("seed", "sense"), [(0, 1), (1, -1)])
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.usefixtures("loose_parts")
 def test_the_optimum_and_the_bound_that_ran(name, seed, sense, caplog):
     build, kind = CASES[name]
     engine = Engine(program_of(build(seed, sense)), method=Method.BRANCH_AND_CUT)
@@ -85,6 +92,7 @@ def test_the_optimum_and_the_bound_that_ran(name, seed, sense, caplog):
 
 
 @pytest.mark.parametrize(("seed", "sense", "ramp"), [(0, 1, 6), (1, -1, 5), (2, 1, 5)])
+@pytest.mark.usefixtures("loose_parts")
 def test_milps_on_the_parts_alone_take_up_the_whole_cuts(seed, sense, ramp, monkeypatch, caplog):
     monkeypatch.setattr(lp_tree, "_PATIENCE", 0)
     engine = Engine(program_of(units(seed, sense, ramp)), method=Method.BRANCH_AND_CUT)
@@ -103,8 +111,8 @@ def test_a_start_is_kept_when_nothing_better_is_asked_for(method):
     assert rough.value == pytest.approx(best.value, rel=1e-6)
 
 
-def shifts():
-    """Any number of staff on shifts of three hours, and a pool of overtime that never runs out."""
+def shifts(pool):
+    """Any number of staff on shifts of three hours, and a pool of overtime."""
     m, hours = pyo.ConcreteModel(), range(14)
     m.need = pyo.Param(hours, mutable=True, initialize=0)
     m.staff = pyo.Var(range(5), within=pyo.NonNegativeIntegers)
@@ -112,19 +120,21 @@ def shifts():
     m.cover = pyo.Constraint(
         hours, rule=lambda m, h: m.staff[h // 3] + m.extra[h] + m.short[h] >= m.need[h]
     )
-    m.pool = pyo.Constraint(expr=sum(m.extra[:]) <= 26)
+    m.pool = pyo.Constraint(expr=sum(m.extra[:]) <= pool)
     m.cost = pyo.Objective(expr=3 * sum(m.staff[:]) + 2 * sum(m.extra[:]) + 5 * sum(m.short[:]))
     need = np.random.default_rng(0).uniform(5, 12, (N, 14))
     return dro.declare_samples(m, {"need": need}, first_stage=[m.staff])
 
 
-def test_unbounded_decisions_keep_their_uncoupled_parts(caplog):
-    engine = Engine(program_of(shifts()), method=Method.BRANCH_AND_CUT)
+@pytest.mark.parametrize(("pool", "is_binding"), [(26, False), (5, True)])
+def test_unbounded_decisions_keep_their_uncoupled_parts(pool, is_binding, caplog):
+    engine = Engine(program_of(shifts(pool)), method=Method.BRANCH_AND_CUT)
     with caplog.at_level(logging.INFO, "pyomo_dro"):
         found = engine.minimise(BALL, np.full(N, 1 / N), Control())
     assert LowerBound.UNCOUPLED_PARTS in caplog.text
-    assert LowerBound.GROUP_MEANS not in caplog.text
-    assert found.value == pytest.approx(written_out_loss(shifts(), 1), rel=2e-6)
+    assert (LowerBound.GROUP_MEANS in caplog.text) == is_binding
+    assert (found.method, found.status) == (Method.BRANCH_AND_CUT, "optimal")
+    assert found.value == pytest.approx(written_out_loss(shifts(pool), 1), rel=2e-6)
 
 
 @pytest.fixture(scope="module")

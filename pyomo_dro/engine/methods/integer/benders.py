@@ -16,7 +16,7 @@ import numpy as np
 
 from pyomo_dro.arrays import Floats
 from pyomo_dro.backends.interface import Termination
-from pyomo_dro.control import logger
+from pyomo_dro.control import Control, logger
 from pyomo_dro.engine.methods.aggregation import ByPart
 from pyomo_dro.engine.methods.benders import Benders
 from pyomo_dro.engine.methods.branch_and_cut import BranchAndCut, IntegerPoint
@@ -29,20 +29,23 @@ from pyomo_dro.engine.methods.choice import (
 )
 from pyomo_dro.engine.methods.integer.group_means import GroupMeans, Prices
 from pyomo_dro.engine.methods.integer.recourse_cuts import IntegerRecourseCuts
-from pyomo_dro.engine.methods.search import Infeasible, Search
+from pyomo_dro.engine.methods.search import Candidate, Infeasible, Search
 from pyomo_dro.engine.methods.stabilisation.stabilisers import in_out
-from pyomo_dro.engine.methods.starts import first_trial, spread_sample, subsample_optimum
+from pyomo_dro.engine.methods.starts import first_trial, spread_by_loss, subsample_optimum
 from pyomo_dro.engine.oracles.component import UnboundedRecourse
 from pyomo_dro.engine.oracles.outputs import Oracles
 from pyomo_dro.errors import LimitError
 from pyomo_dro.matrices import Bounds
 
 _RELAXATION_TOL = 1e-4  # a relaxation's further digits do not help the tree
+_COSTLY_RELAXATION_TOL = 1e-3  # where each round is a pass with an LP for each scenario
 _FIRST_GAP = 0.1  # a MILP's rounding heuristics come this close at once
 # Evaluations of integer recourse that leave the gap open, before the extensive form is tried.
 _PATIENCE = 50
 _MOST_INTEGER_SCENARIOS = 100_000  # the smallest MILPs then take over a minute for each decision
 _LOOSEST = 0.02  # uncoupled parts that miss more of the value leave too much to single cuts
+_LOOSEST_IF_NARROW = 0.002  # staff shifts that missed this stalled at 1% without the true parts
+_WIDEST_PART = 50  # decisions for each true part: its cuts paid at 21, and cost fourfold at 216
 # On a commitment master, these two halved HiGHS's time: it spends most of it in sub-MIPs.
 _MASTER_OPTIONS = {"mip_allow_restart": False, "mip_heuristic_run_root_reduced_cost": False}
 
@@ -55,6 +58,7 @@ class IntegerBenders:
         self.oracles, self.descend, self.prices = benders.oracles, descend, prices
         self.levels = [benders]  # ever tighter, and the last has the true convex recourse
         self.relaxed_optima: dict[bytes, Floats] = {}  # by their integers
+        self.too_loose: tuple[Candidate, list[Floats]] | None = None  # the parts' best and trials
         self.integer_cuts = IntegerRecourseCuts(self.master, self.oracles)
 
     def run(self, search: Search, start: Floats | None) -> None:
@@ -116,6 +120,8 @@ class IntegerBenders:
         self.master.change_unit(min(unit, max(0.1 * relaxed.scale, 1e-3 * unit)))
 
     def _cut_parts(self, search: Search, start: Floats | None) -> Search:
+        if self.too_loose is not None:
+            return self._cut_above_uncoupled(search, *self.too_loose)
         relaxed = search.inner(max(search.control.tol, _RELAXATION_TOL), share=0.5)
         with relaxed.stoppable():
             self.descend(self.benders, relaxed, start)
@@ -135,26 +141,47 @@ class IntegerBenders:
             first = first_trial(loose, start, relaxed.control)
             loose.descend(relaxed, in_out, first, patience=5, name="relaxation")
         self._take_over(search, relaxed)
-        if relaxed.best is None or relaxed.bound == -math.inf or not self._is_tight(relaxed):
+        best = relaxed.best if relaxed.bound > -math.inf else None
+        is_narrow = self.program.dimension <= _WIDEST_PART * self.oracles.convex.traits().part_count
+        loosest = _LOOSEST_IF_NARROW if is_narrow else _LOOSEST
+        if best is None or self._missed(best, relaxed.control) > loosest * relaxed.scale:
             logger.info("the parts say too little without the rows that couple them")
+            self.too_loose = (best, parts.points) if best is not None and is_narrow else None
             return None
-        loose.aggregation = ByPart(self.master, loose.oracles.convex, parts.points, surrounds=False)
-        loose.aggregation.reweigh(search, relaxed.best, -math.inf)
+        loose.aggregation = self._uncoupled_cuts(search, best, parts.points)
         self.levels.insert(0, loose)
         return relaxed
 
-    def _is_tight(self, relaxed: Search) -> bool:
-        assert relaxed.best is not None
-        few = spread_sample(relaxed.task.probabilities)
+    def _uncoupled_cuts(self, search: Search, best: Candidate, points: list[Floats]) -> ByPart:
+        parts = ByPart(self.master, self.oracles.uncoupled.convex, points, surrounds=False)
+        parts.reweigh(search, best, -math.inf)
+        return parts
+
+    def _cut_above_uncoupled(self, search: Search, best: Candidate, points: list[Floats]) -> Search:
+        """The uncoupled parts keep the master near the optimum, so few passes find the rest."""
+        benders = self.benders
+        self._uncoupled_cuts(search, best, points)
+        benders.aggregation = ByPart(self.master, self.oracles.convex, surrounds=False)
+        relaxed = search.inner(max(search.control.tol, _COSTLY_RELAXATION_TOL), share=0.5)
+        with relaxed.stoppable():
+            benders.descend(relaxed, in_out, best.x, patience=5, name="relaxation")
+        search.raise_bound(relaxed.bound)
+        return relaxed
+
+    def _missed(self, best: Candidate, control: Control) -> float:
+        """The mean loss that the uncoupled parts leave out.
+
+        The coupling rows bind most where the loss is high, so the sample spans the losses.
+        """
+        few = spread_by_loss(best)
         oracle = Oracles(self.program.subset(few)).convex
-        missed = (
-            oracle.evaluate(relaxed.best.x, relaxed.control.with_grace()).losses
-            - relaxed.best.losses[few]
-        )
-        return bool(missed.mean() <= _LOOSEST * relaxed.scale)
+        losses = oracle.evaluate(best.x, control.with_grace()).losses
+        return float(np.mean(losses - best.losses[few]))
 
     def _copy_group_means(self, search: Search, start: Floats | None) -> Search:
         self.benders.aggregation = GroupMeans(self.master, self.program, search, self.prices)
+        if self.too_loose is not None:  # the groups stay as they are, and hold the coupling rows
+            return self._cut_above_uncoupled(search, *self.too_loose)
         if self.master.bound(search) is Termination.OPTIMAL and search.best is None:
             search.scale = abs(self.master.value)
         return search
