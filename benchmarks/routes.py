@@ -174,7 +174,7 @@ def on_workers(count: int, ball: Any) -> Side:
         from distributed import Client
 
         client = Client(
-            n_workers=count, threads_per_worker=1, host="127.0.0.1", dashboard_address=None
+            n_workers=count, threads_per_worker=1, host="127.0.0.1", dashboard_address="127.0.0.1:0"
         )
         client.run(_warm_up)
         return instance, client

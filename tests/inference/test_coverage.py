@@ -108,7 +108,11 @@ def test_processes_give_the_same_result():
 def test_a_dask_cluster_gives_the_same_result(tmp_path):
     from distributed import Client, get_task_stream
 
-    options = {"dashboard_address": None, "local_directory": str(tmp_path), "host": "127.0.0.1"}
+    options = {
+        "dashboard_address": "127.0.0.1:0",
+        "local_directory": str(tmp_path),
+        "host": "127.0.0.1",
+    }
     with Client(n_workers=2, threads_per_worker=1, processes=True, **options) as client:
         with get_task_stream(client) as stream:
             found = run_both(client=client)

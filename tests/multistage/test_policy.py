@@ -78,7 +78,7 @@ def test_workers_share_their_cuts(monkeypatch):
     distributed = pytest.importorskip("distributed")
     monkeypatch.setattr("pyomo_dro.engine.multistage.training._PASSES_APART", 2)
     with distributed.Client(
-        processes=False, n_workers=1, threads_per_worker=1, dashboard_address=None
+        processes=False, n_workers=1, threads_per_worker=1, dashboard_address="127.0.0.1:0"
     ) as client:
         found = dro.solve(CASE.model(), training=SDDP, client=client)
     assert found.value == pytest.approx(CASE.value(), rel=1e-5)
