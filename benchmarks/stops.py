@@ -10,7 +10,7 @@ from typing import Any
 
 import pyomo_dro as dro
 from benchmarks.comparison import Case
-from benchmarks.instances import Network
+from benchmarks.instances import Network, Smps
 from benchmarks.planning import Planning, named
 from benchmarks.timing import Answer, Side
 from benchmarks.wide import _quadratic_recourse
@@ -59,8 +59,10 @@ STOPS = {
         *_cases(*named("commitment", 50), 5),
         *_cases(*named("commitment", 200), 5),
         *_cases(*named("commitment", 200, 24), 5),
-        *_cases(*named("order_rule", 6000), 0.5),
+        *_cases(*named("order_rule", 600), 0.03),
+        *_cases(*named("order_rule", 6000), 0.2),
         *_cases("order_rule-200-box", partial(Planning, "order_rule", 200), 4, dro.Box(0.5)),
         *_cases("quadratic-recourse-2000", partial(Network, 2000), 0.5, build=_quadratic_recourse),
+        *_cases("20term-1000", partial(Smps, "20term", 1000), 1, build=Smps.model),
     ]
 }
