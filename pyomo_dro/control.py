@@ -78,8 +78,8 @@ class Control:
         stop = Stop()
         try:
             yield stop
-        except TimeLimitError:
-            stop.reason = "time_limit"
+        except TimeLimitError:  # which also ends the grace after Ctrl-C
+            stop.reason = "interrupted" if self.interrupted.is_set() else "time_limit"
         except KeyboardInterrupt:
             self.interrupted.set()
             stop.reason = "interrupted"

@@ -8,6 +8,7 @@ import pyomo.environ as pyo
 import pytest
 
 import pyomo_dro as dro
+from pyomo_dro.solvers.chance.optimizer import ChanceOptimizer
 from pyomo_dro.transforms.chance.counterpart import sample_risk
 from tests.support import models
 
@@ -116,6 +117,23 @@ def test_the_cvar_approximation_covers_the_mean_of_the_tail(sense):
     solution = dro.solve(orders(sense=sense, method="cvar"))
     assert solution.value == pytest.approx(sense * np.mean([17, 18, 19, 20]))
     assert (solution.status, solution.reliability["served"]) == ("safe_bound", 0.9)
+
+
+@pytest.mark.parametrize(
+    ("sense", "stop", "status"),
+    [(1, dro.TimeLimitError, "time_limit"), (-1, KeyboardInterrupt, "interrupted")],
+)
+def test_a_stop_in_the_exact_form_leaves_the_cvar_decision(sense, stop, status, monkeypatch):
+    def stopping(self, *args, minimise=ChanceOptimizer._minimise_plain):
+        if self.problem.chances[0].method != "cvar":
+            raise stop
+        return minimise(self, *args)
+
+    monkeypatch.setattr("pyomo_dro.solvers.chance.optimizer._MANY_BINARIES", 1)
+    monkeypatch.setattr(ChanceOptimizer, "_minimise_plain", stopping)
+    solution = dro.solve(orders(sense=sense), time_limit=60)
+    assert solution.value == pytest.approx(sense * np.mean([17, 18, 19, 20]))
+    assert solution.status == status
 
 
 def test_a_nonlinear_row_needs_no_bound_if_it_is_separable():

@@ -59,13 +59,14 @@ class ChanceOptimizer:
         if control.deadline < math.inf and sum(map(len, counterpart.fails)) >= _MANY_BINARIES:
             first = self._first_decision(risk, probabilities, control)
         try:
-            found = self._minimise_plain(plain, risk, probabilities, control, among)
+            with control.stoppable() as stop:
+                found = self._minimise_plain(plain, risk, probabilities, control, among)
         except InfeasibleError:
             raise guarantee.failure() if guarantee else self.infeasible(counterpart) from None
-        except TimeLimitError:
+        if stop.reason:
             if first is None:
-                raise
-            return replace(first, status="time_limit")
+                control.stop()
+            return replace(first, status=stop.reason)
         if first is not None and first.value < found.value and found.status != "optimal":
             gap = relative_gap(first.value, found.bound, first)
             return replace(
