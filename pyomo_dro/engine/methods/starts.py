@@ -13,6 +13,7 @@ from pyomo_dro.control import Control
 from pyomo_dro.engine.methods.benders import Benders
 from pyomo_dro.engine.methods.extensive import ExtensiveForm
 from pyomo_dro.engine.methods.search import Candidate, Infeasible, Search, Task, Unbounded
+from pyomo_dro.engine.methods.unboundedness import LARGE_DECISION
 from pyomo_dro.engine.program import Program
 from pyomo_dro.matrices import Bounds, Entries, Rows
 
@@ -100,4 +101,24 @@ def _point_inside(rows: Rows, bounds: Bounds, control: Control) -> Floats:
     lp = LinearProgram(cost, box, Rows(both.entries.merged(), both.limits))
     if lp.solve(control) is not Termination.OPTIMAL:
         raise Infeasible
-    return np.clip(lp.point()[:-1], *bounds)
+    point = lp.point()
+    if np.abs(point).max() > LARGE_DECISION:
+        point = _nearest_to_zero(lp, dimension, control)
+    return np.clip(point[:dimension], *bounds)
+
+
+def _nearest_to_zero(lp: LinearProgram, dimension: int, control: Control) -> Floats:
+    """Of the points with as much to spare as this LP's optimum, the one with the least 1-norm.
+
+    A vertex may lie on a bound such as 1e9 that stands for none, and would then set the units.
+    """
+    vertex, decisions = lp.point(), np.arange(dimension)
+    lp.set_bounds(np.array([dimension]), Bounds(vertex[dimension:], np.ones(1)))
+    sizes = lp.add_columns(Bounds(np.zeros(dimension), np.full(dimension, np.inf)))
+    for sign in (-1.0, 1.0):
+        entries = Entries.join(
+            Entries.fixed(decisions, decisions, sign), Entries.fixed(decisions, sizes, -1.0)
+        )
+        lp.add_rows(Rows.at_most_zero(entries.merged(), dimension))
+    lp.set_cost(sizes, np.ones(dimension))
+    return lp.point() if lp.solve(control) is Termination.OPTIMAL else vertex

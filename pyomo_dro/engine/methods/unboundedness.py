@@ -23,7 +23,7 @@ from pyomo_dro.matrices import Bounds, Rows
 
 LARGEST_INTEGER = 1e6  # in a smooth loss: an integer cannot take other units
 _FAR = 1e6  # in a scaled program, a decision this far out may be running away
-_LARGE = 1e3  # from here, a smooth loss's decisions need other units
+LARGE_DECISION = 1e3  # from here, a smooth loss's decisions need other units
 _FARTHEST = 1e18  # HiGHS takes 1e20 for infinity
 _STRIDE = 30.0
 _FLAT = 1e-7  # the master takes a smaller slope for zero
@@ -51,7 +51,7 @@ class RunawayWatch:
                 if self.has_ray(search):  # before the master has to take such large numbers
                     raise Unbounded
                 self.far = math.inf
-        elif (size > np.where(program.integer, LARGEST_INTEGER, _LARGE)).any():
+        elif (size > np.where(program.integer, LARGEST_INTEGER, LARGE_DECISION)).any():
             raise Unbounded if self._falls_for_ever(search) else OutOfScale(search.best.x)
 
     def check_flat(self, search: Search) -> None:
@@ -64,7 +64,7 @@ class RunawayWatch:
             return
         is_flat = (np.abs(best.evaluation.jacobian()) @ weights < least) & (gradient != 0)
         for j in np.flatnonzero(is_flat).tolist():
-            step = np.clip(4 * search.allowance / abs(gradient[j]), _LARGE, _FARTHEST)
+            step = np.clip(4 * search.allowance / abs(gradient[j]), LARGE_DECISION, _FARTHEST)
             far = best.x.copy()
             far[j] -= np.sign(gradient[j]) * step
             far = np.clip(far, *bounds)
