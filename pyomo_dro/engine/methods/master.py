@@ -83,6 +83,11 @@ class Master:
         self._cuts[self._cut_count] = *slopes, limit, kind, scale
         self._cut_count += 1
 
+    def estimate_at(self, x: Floats) -> float:
+        """The height of the highest optimality cut."""
+        heights = self.slopes @ x - self.limits
+        return float(heights.max(where=self.kinds == OPTIMALITY, initial=-math.inf))
+
     def is_steep(self, slopes: Floats) -> bool:
         """Whether an optimality cut's dual would be lost in the solver's tolerance."""
         return bool(np.abs(slopes).max(initial=0.0) > _LARGEST_COEFFICIENT * self.unit)

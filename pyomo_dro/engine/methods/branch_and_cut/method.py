@@ -28,6 +28,7 @@ _POOR_GAP, _SECONDS_BEFORE_GUESS = 0.25, 1.0
 _GUESS_TOL, _GUESS_SHARE = 0.01, 0.3
 
 Guess = Callable[[Control], Floats | None]
+Screen = Callable[[Search, IntegerPoint], bool]
 
 
 class BranchAndCut:
@@ -65,22 +66,30 @@ class BranchAndCut:
         patience: float = math.inf,
         rounds: float = math.inf,
         parts_suffice: bool = False,
+        screen: Screen | None = None,
     ) -> None:
-        """`MilpTree` explains `centre`, `leeway` and `parts_suffice`."""
+        """`MilpTree` explains `centre`, `leeway` and `parts_suffice`.
+
+        `screen` may cut a point off before it is settled, and says whether it did.
+        """
         master = self.master
         close = partial(close_gap, search, patience=patience, rounds=rounds, name=name)
         is_small = len(master.integer) <= _MOST_INTEGERS
         if self.solve_lp and is_small and master.has_objective and not search.is_done:
             by_lp = LpTree(search, master, self.settled, self.solve_lp)
-            close(by_lp.points(), partial(self._evaluate, by_lp))
+            close(by_lp.points(), partial(self._evaluate, by_lp, screen))
             if not by_lp.has_given_up:
                 return
             logger.info("the tree is slow, so each round now solves the master as a MILP")
         if not search.is_done:
             by_milp = MilpTree(search, master, self.settled, centre, leeway, parts_suffice)
-            close(by_milp.points(), partial(self._evaluate, by_milp))
+            close(by_milp.points(), partial(self._evaluate, by_milp, screen))
 
-    def _evaluate(self, tree: Tree, search: Search, rounded: IntegerPoint) -> None:
+    def _evaluate(
+        self, tree: Tree, screen: Screen | None, search: Search, rounded: IntegerPoint
+    ) -> None:
+        if screen is not None and screen(search, rounded):
+            return
         tree.evaluate(search, rounded)
         spent = time.monotonic() - self.began
         is_poor = search.best is not None and search.gap > max(_POOR_GAP, search.control.tol)

@@ -27,6 +27,7 @@ from pyomo_dro.engine.methods.choice import (
     lower_bounds,
     most_tree_rounds,
 )
+from pyomo_dro.engine.methods.integer.far_points import FarPoints
 from pyomo_dro.engine.methods.integer.group_means import GroupMeans, Prices
 from pyomo_dro.engine.methods.integer.recourse_cuts import IntegerRecourseCuts
 from pyomo_dro.engine.methods.search import Candidate, Infeasible, Search
@@ -46,6 +47,7 @@ _MOST_INTEGER_SCENARIOS = 100_000  # the smallest MILPs then take over a minute 
 _LOOSEST = 0.02  # uncoupled parts that miss more of the value leave too much to single cuts
 _LOOSEST_IF_NARROW = 0.002  # staff shifts that missed this stalled at 1% without the true parts
 _WIDEST_PART = 50  # decisions for each true part: its cuts paid at 21, and cost fourfold at 216
+_COARSEST = 400.0  # values in the master's unit, since its bound can be 2.5e-9 units too high
 # On a commitment master, these two halved HiGHS's time: it spends most of it in sub-MIPs.
 _MASTER_OPTIONS = {"mip_allow_restart": False, "mip_heuristic_run_root_reduced_cost": False}
 
@@ -59,6 +61,7 @@ class IntegerBenders:
         self.levels = [benders]  # ever tighter, and the last has the true convex recourse
         self.relaxed_optima: dict[bytes, Floats] = {}  # by their integers
         self.too_loose: tuple[Candidate, list[Floats]] | None = None  # the parts' best and trials
+        self.coarsest_unit = 0.0  # of the master, in the tree's present run
         self.integer_cuts = IntegerRecourseCuts(self.master, self.oracles)
 
     def run(self, search: Search, start: Floats | None) -> None:
@@ -89,7 +92,8 @@ class IntegerBenders:
         program, leeway = self.program, _FIRST_GAP * relaxed.scale
         may_stall = program.has_integer_recourse and not is_enumerable(program)
         patience = _PATIENCE if may_stall else math.inf
-        tree.run(
+        run_tree = partial(
+            tree.run,
             search,
             centre,
             leeway,
@@ -98,6 +102,22 @@ class IntegerBenders:
             rounds=most_tree_rounds(self.oracles),
             parts_suffice=kind is LowerBound.UNCOUPLED_PARTS and not program.has_integer_recourse,
         )
+        if program.is_linear:
+            run_tree()
+            return
+        far = FarPoints(self.benders, relaxed)
+        tree.solve_lp = far.solve_master
+        while True:
+            self.coarsest_unit = self.master.unit
+            run_tree(screen=far.screen)
+            if not _is_too_coarse(self.coarsest_unit, search):
+                return
+            logger.info("the value is far below the master's unit, so the tree starts again")
+            search.bound = min(relaxed.bound, search.value)
+            if search.is_done:
+                return
+            self._refit_unit(search)
+            tree.settled.start_again(self._depth)
 
     def _check_size(self) -> None:
         is_large = self.program.has_integer_recourse and self.program.size > _MOST_INTEGER_SCENARIOS
@@ -203,8 +223,19 @@ class IntegerBenders:
         finally:
             if local.best is not None and rounded.level == self._depth - 1:
                 search.offer(local.best)
+            self._refit_unit(search)
         if local.best is not None and self.program.has_integer_recourse:
             self.relaxed_optima[key] = local.best.x
         if local.best is not None and not search.is_done:
             benders.aggregation.reweigh(search, local.best, rounded.estimate)
         return local.bound
+
+    def _refit_unit(self, search: Search) -> None:
+        """Poor integers fit the master's unit to their own smooth loss, which may be huge."""
+        if not self.program.is_linear and _is_too_coarse(self.master.unit, search):
+            self.master.change_unit(max(search.scale, search.unit))
+        self.coarsest_unit = max(self.coarsest_unit, self.master.unit)
+
+
+def _is_too_coarse(unit: float, search: Search) -> bool:
+    return search.best is not None and unit > _COARSEST * max(search.scale, search.unit)

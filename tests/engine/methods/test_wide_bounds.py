@@ -1,0 +1,75 @@
+"""A bound that the optimum is far from must not change the optimum of a smooth loss."""
+
+from functools import cache
+
+import numpy as np
+import pyomo.environ as pyo
+import pytest
+from scipy.optimize import minimize
+from scipy.special import logsumexp
+
+import pyomo_dro as dro
+
+DEMAND = np.random.default_rng(1).gamma(9, 0.4, (30, 4))
+RADIUS, BUDGET = 0.1, 10
+LOSSES = {
+    "square": lambda x, d, exp: (x - d) ** 2,
+    "quartic": lambda x, d, exp: (x - d) ** 4,
+    "exponential": lambda x, d, exp: exp(d - x) + x,
+}
+
+
+def orders(loss, bounds, sense=1, is_whole=False, has_budget=False):
+    m = pyo.ConcreteModel()
+    m.d = pyo.Param(range(4), mutable=True, initialize=1.0)
+    m.x = pyo.Var(range(4), bounds=bounds)
+    if is_whole:
+        m.x[0].domain = pyo.Integers
+    if has_budget:
+        m.budget = pyo.Constraint(expr=sum(m.x.values()) <= BUDGET)
+    cost = sum(LOSSES[loss](m.x[i], m.d[i], pyo.exp) for i in range(4))
+    m.goal = pyo.Objective(expr=sense * cost, sense=sense)
+    return m
+
+
+def solved(m):
+    dro.declare_samples(m, samples={"d": DEMAND}, first_stage=list(m.component_objects(pyo.Var)))
+    return dro.solve(m, dro.KL(RADIUS))
+
+
+@cache
+def least_cost(loss, is_whole=False, has_budget=False):
+    """By SLSQP on the dual of the KL ball, for each whole first order."""
+
+    def dual(point):
+        costs, temperature = LOSSES[loss](point[:4], DEMAND, np.exp).sum(axis=1), np.exp(point[4])
+        return temperature * (RADIUS + logsumexp(costs / temperature, b=1 / len(costs)))
+
+    def least(first):
+        budget = [{"type": "ineq", "fun": lambda point: BUDGET - point[:4].sum()}] * has_budget
+        bounds, start = [first, *[(0, 8)] * 4], [first[0], 2.5, 2.5, 2.5, 3]
+        return minimize(dual, start, bounds=bounds, constraints=budget, tol=1e-11).fun
+
+    return min(least((k, k)) for k in range(1, 7)) if is_whole else least((1, 8))
+
+
+@pytest.mark.parametrize("sense", [1, -1])
+@pytest.mark.parametrize("has_budget", [False, True])
+@pytest.mark.parametrize("bounds", [(None, 1e9), (-1e9, 1e9), (-1e12, 1e12)])
+@pytest.mark.parametrize("loss", LOSSES)
+def test_continuous_orders(loss, bounds, has_budget, sense):
+    found = solved(orders(loss, bounds, sense, has_budget=has_budget))
+    assert found.status == "optimal"
+    assert sense * found.value == pytest.approx(least_cost(loss, False, has_budget), rel=2e-6)
+
+
+@pytest.mark.parametrize("sense", [1, -1])
+@pytest.mark.parametrize("has_budget", [False, True])
+@pytest.mark.parametrize("reach", [1e4, 1e6, 1e9])
+@pytest.mark.parametrize("loss", LOSSES)
+def test_one_order_is_whole(loss, reach, has_budget, sense):
+    found = solved(orders(loss, (-reach, reach), sense, True, has_budget))
+    truth = least_cost(loss, True, has_budget)
+    assert found.status == "optimal"
+    assert sense * found.value == pytest.approx(truth, rel=1e-4)
+    assert sense * found.bound <= truth * (1 + 1e-7)
