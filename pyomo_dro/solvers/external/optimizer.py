@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -76,6 +77,7 @@ class ExternalOptimizer:
             copy.largest_objective = 1e5
         self.solver = CheckedSolver(copy, self.driver, convex)
         self._is_linear = linear
+        self._small: set[int] = set()  # variables that large data misjudged, by position
         self.proven = convex or self.driver.conventions.is_global
         self._leave_zero()
 
@@ -93,19 +95,15 @@ class ExternalOptimizer:
         start: Floats | None = None,
         among: Bools | None = None,
     ) -> Optimum:
-        copy = self.copy
         among = np.ones(self.problem.size, dtype=bool) if among is None else among
         q = probabilities if among.all() else probabilities * among / probabilities[among].sum()
         if isinstance(risk, Divergence) and risk.is_point:
             risk = None
         if start is not None:
-            copy.move_to(copy.tidied(self._with_decision(start)))
+            self.copy.move_to(self.copy.tidied(self._with_decision(start)))
             self._leave_zero()
-        search = Search(Task(risk, q, among), control, unit=0.0)
-        relaxation = Relaxation(self.solver, search.task)
-        mix = self.driver.family == "highs" and copy.outcome_degree > 1
-        planes = CuttingPlanes(relaxation, search, proven=self.proven, mix=mix)
-        planes.run(partial(self._check_bounded, search.task, control))
+        planes = self._run(Task(risk, q, among), control)
+        copy, search, relaxation = self.copy, planes.search, planes.relaxation
         method = f"{planes.method} on {self.driver.name}"
         logger.info("ran %s", method)
         if (best := search.best) is None:
@@ -136,6 +134,34 @@ class ExternalOptimizer:
             point=point * copy.lengths,
             constant=search.constant,
         )
+
+    def _run(self, task: Task, control: Control) -> CuttingPlanes:
+        """Again in finer units, if those of the copy prove too large for a curved loss.
+
+        One large limit sets the unit of every variable in its row. If one of them stays small,
+        the loss is so steep in that unit that the solver stalls, or takes the loss for zero.
+        """
+        copy, search = self.copy, Search(task, control, unit=0.0)
+        mix = self.driver.family == "highs" and copy.outcome_degree > 1
+        planes = CuttingPlanes(Relaxation(self.solver, task), search, proven=self.proven, mix=mix)
+        planes.run(partial(self._check_bounded, task, control))
+        is_doubtful = copy.scale.noise > 0 or search.status != "optimal"
+        if self._is_linear or not is_doubtful or search.stopped or (best := search.best) is None:
+            return planes
+        if not (small := copy.far_below_their_units(best.x)):
+            return planes
+        logger.info("some variables are far smaller than the data, so they keep their own units")
+        self._small.update(small)
+        with building_to_last():
+            self.copy = Copy(self.problem, self._small)
+        self.copy.largest_objective = copy.largest_objective
+        self.solver = CheckedSolver(self.copy, self.driver, self.solver.is_convex)
+        best = replace(best, x=best.x * copy.lengths / self.copy.lengths)
+        self.copy.move_to(best.x)
+        planes = self._run(task, control)
+        if planes.search.best is None:  # it was stopped
+            planes.search.keep(best)
+        return planes
 
     def _check_bounded(self, task: Task, control: Control) -> None:
         """The engine finds a ray, where a solver would search ever larger boxes of integers."""

@@ -127,6 +127,21 @@ def typical_length(rows: list[RowTerms]) -> float:
     return rounded_unit(np.quantile(lengths, [0.1, 0.9]).tolist() if has_plain_row else [])
 
 
+def finest_lengths(rows: list[RowTerms]) -> dict[int, float]:
+    """For each variable in a row, by id, the least change in it that spans a moderate limit.
+
+    In a far larger unit, a solver's tolerance would hide a breach of that row.
+    """
+    finest: dict[int, float] = {}
+    for row in rows:
+        sides = [abs(side) for side in (row.lower, row.upper) if row.is_linear]
+        limit = min((s for s in sides if MODERATE[0] <= s <= MODERATE[1]), default=math.inf)
+        for variable, a in zip(row.variables, row.coefficients, strict=True):
+            length = limit / abs(a) if a else math.inf
+            finest[id(variable)] = min(length, finest.get(id(variable), math.inf))
+    return finest
+
+
 def rounded_unit(sizes: list[float]) -> float:
     """1, unless all the sizes are far to one side of it. A power of two loses no digit."""
     size = _nearest_to_one(sizes)

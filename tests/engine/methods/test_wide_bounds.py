@@ -32,9 +32,9 @@ def orders(loss, bounds, sense=1, is_whole=False, has_budget=False):
     return m
 
 
-def solved(m):
+def solved(m, solver=None):
     dro.declare_samples(m, samples={"d": DEMAND}, first_stage=list(m.component_objects(pyo.Var)))
-    return dro.solve(m, dro.KL(RADIUS))
+    return dro.solve(m, dro.KL(RADIUS), solver=solver)
 
 
 @cache
@@ -73,3 +73,26 @@ def test_one_order_is_whole(loss, reach, has_budget, sense):
     assert found.status == "optimal"
     assert sense * found.value == pytest.approx(truth, rel=1e-4)
     assert sense * found.bound <= truth * (1 + 1e-7)
+
+
+@pytest.mark.parametrize("sense", [1, -1])
+@pytest.mark.parametrize("solver", [None, pytest.param("dro.ipopt", marks=pytest.mark.ipopt)])
+@pytest.mark.parametrize(
+    ("loss", "reach", "has_budget"),
+    [
+        ("quartic", None, False),
+        ("quartic", 1e9, False),
+        pytest.param("exponential", 1e6, False, marks=pytest.mark.ipopt),
+        pytest.param("exponential", 1e6, True, marks=pytest.mark.ipopt),
+        pytest.param("exponential", 1e12, True, marks=pytest.mark.ipopt),
+    ],
+)
+def test_small_orders_share_a_row_with_a_huge_one(loss, reach, has_budget, solver, sense):
+    m = orders(loss, (reach and -reach, reach), sense, has_budget=has_budget)
+    m.bulk = pyo.Var()
+    m.need = pyo.Constraint(expr=m.bulk >= 5e6 + m.x[0])
+    m.goal.expr += sense * 1e-6 * m.bulk
+    found = solved(m, solver)
+    assert found.status == "optimal"
+    assert sense * found.value == pytest.approx(least_cost(loss, False, has_budget) + 5, rel=2e-6)
+    assert not has_budget or sum(x.value for x in m.x.values()) <= BUDGET + 1e-6
