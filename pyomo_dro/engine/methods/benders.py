@@ -25,6 +25,7 @@ from pyomo_dro.engine.methods.master import FEASIBILITY, OPTIMALITY, Master
 from pyomo_dro.engine.methods.search import Candidate, Search, Task, close_gap
 from pyomo_dro.engine.oracles.oracle import Evaluation
 from pyomo_dro.engine.oracles.outputs import Oracles
+from pyomo_dro.engine.oracles.terms import CostOverflow
 from pyomo_dro.errors import SolverError
 from pyomo_dro.matrices import Rows
 from pyomo_dro.sets.ball import Extreme
@@ -112,7 +113,12 @@ class Benders:
     def visit(self, search: Search, x: Floats) -> None:
         """Evaluate x, add its cuts, and offer it to the search."""
         task, master = search.task, self.master
-        evaluation = self.oracles.convex.evaluate(x, search.control)
+        try:
+            evaluation = self.oracles.convex.evaluate(x, search.control)
+        except CostOverflow:
+            if search.best is None or np.allclose(x, search.best.x):
+                raise
+            return self.visit(search, _step_back(x, search.best))
         if not task.is_feasible(evaluation.losses):
             for cut in evaluation.feasibility_cuts(task.among, search.control):
                 master.add_cut(cut.slopes, cut.limit, FEASIBILITY)
@@ -154,9 +160,10 @@ class Benders:
     def _less_steep(self, search: Search, x: Floats, gradient: Floats) -> Floats | None:
         if search.best is None:
             return None
-        fall = np.abs(gradient) @ np.abs(x - search.best.x)
+        with np.errstate(over="ignore"):
+            fall = np.abs(gradient) @ np.abs(x - search.best.x)
         is_steep = fall > _TOO_STEEP * max(search.scale, self.master.unit)
-        return search.best.x + _STEP_BACK * (x - search.best.x) if is_steep else None
+        return _step_back(x, search.best) if is_steep else None
 
     def _fit_unit(self, search: Search, losses: Floats, worst: Extreme, gradient: Floats) -> None:
         """Scaling cannot see into a smooth loss, so t takes its unit from the best value so far."""
@@ -172,3 +179,7 @@ class Benders:
             if not 1 / _UNIT_RANGE < size / master.unit < _UNIT_RANGE:
                 master.change_unit(size)
                 search.bound = -math.inf  # it was only as precise as the old unit
+
+
+def _step_back(x: Floats, incumbent: Candidate) -> Floats:
+    return incumbent.x + _STEP_BACK * (x - incumbent.x)

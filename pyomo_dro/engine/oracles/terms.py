@@ -9,7 +9,12 @@ import numpy as np
 from pyomo_dro.arrays import Bools, Floats, sums_by_group
 from pyomo_dro.control import Control
 from pyomo_dro.engine.program.affine import AffineRows
+from pyomo_dro.errors import SolverError
 from pyomo_dro.matrices import Entries, Rows
+
+
+class CostOverflow(SolverError):
+    """At this decision, a convex recourse cost is too large for a float."""
 
 
 class FeasibilityCut(NamedTuple):

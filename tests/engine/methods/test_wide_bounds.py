@@ -18,6 +18,8 @@ LOSSES = {
     "exponential": lambda x, d, exp: exp(d - x) + x,
 }
 
+ALL_LOSSES = LOSSES | {"rush orders": lambda x, d, exp: x + exp(np.maximum(d - x, 0) / 2)}
+
 
 def orders(loss, bounds, sense=1, is_whole=False, has_budget=False):
     m = pyo.ConcreteModel()
@@ -33,7 +35,8 @@ def orders(loss, bounds, sense=1, is_whole=False, has_budget=False):
 
 
 def solved(m, solver=None):
-    dro.declare_samples(m, samples={"d": DEMAND}, first_stage=list(m.component_objects(pyo.Var)))
+    decisions = [v for v in m.component_objects(pyo.Var) if v.name != "rush"]
+    dro.declare_samples(m, samples={"d": DEMAND}, first_stage=decisions)
     return dro.solve(m, dro.KL(RADIUS), solver=solver)
 
 
@@ -42,7 +45,8 @@ def least_cost(loss, is_whole=False, has_budget=False):
     """By SLSQP on the dual of the KL ball, for each whole first order."""
 
     def dual(point):
-        costs, temperature = LOSSES[loss](point[:4], DEMAND, np.exp).sum(axis=1), np.exp(point[4])
+        costs = ALL_LOSSES[loss](point[:4], DEMAND, np.exp).sum(axis=1)
+        temperature = np.exp(point[4])
         return temperature * (RADIUS + logsumexp(costs / temperature, b=1 / len(costs)))
 
     def least(first):
@@ -96,3 +100,18 @@ def test_small_orders_share_a_row_with_a_huge_one(loss, reach, has_budget, solve
     assert found.status == "optimal"
     assert sense * found.value == pytest.approx(least_cost(loss, False, has_budget) + 5, rel=2e-6)
     assert not has_budget or sum(x.value for x in m.x.values()) <= BUDGET + 1e-6
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize("sense", [1, -1])
+@pytest.mark.parametrize("is_whole", [False, True])
+@pytest.mark.parametrize("reach", [1e6, 1e9, 1e12])
+def test_a_recourse_cost_that_overflows_far_out(reach, is_whole, sense):
+    m = orders("square", (None, None), sense, is_whole)
+    m.rush = pyo.Var(range(4), within=pyo.NonNegativeReals)
+    m.covered = pyo.Constraint(range(4), rule=lambda m, i: m.x[i] + m.rush[i] >= m.d[i])
+    m.room = pyo.Constraint(range(4), rule=lambda m, i: (-reach, m.x[i] + m.x[3 - i] / 10, reach))
+    m.goal.expr = sense * sum(m.x[i] + pyo.exp(m.rush[i] / 2) for i in range(4))
+    found = solved(m)
+    assert found.status == "optimal" and "scip" not in found.method
+    assert sense * found.value == pytest.approx(least_cost("rush orders", is_whole), rel=1e-5)

@@ -13,7 +13,7 @@ import numpy as np
 from pyomo_dro.arrays import Bools, Floats, Ints, compact
 from pyomo_dro.control import Control
 from pyomo_dro.engine.oracles.closed_form import SimpleRecourse
-from pyomo_dro.engine.oracles.terms import FeasibilityCut, TermValue, tangents_of
+from pyomo_dro.engine.oracles.terms import CostOverflow, FeasibilityCut, TermValue, tangents_of
 from pyomo_dro.engine.program import Batch
 from pyomo_dro.engine.program.affine import AffineRows
 from pyomo_dro.engine.program.curves import CurvedCost
@@ -70,6 +70,11 @@ class ConvexSimpleRecourse:
             y[owner] = np.where(clips, sign * levels[rows], y[owner])
             binding[owner] = np.where(clips, rows[:, None], binding[owner])
         costs = self._costs(y)
+        if ((costs == np.inf) & (np.abs(y) < _ENDLESS) & ~self.unbounded).any():
+            raise CostOverflow(
+                "A recourse variable's cost is infinite, or too large for a float. Tighten the "
+                "bounds of the decisions, or rescale the model."
+            )
         if not (((np.abs(y) < _ENDLESS) & np.isfinite(costs)) | self.unbounded).all():
             raise SolverError(
                 "A recourse variable's cost has no finite least value. Give that variable bounds."
