@@ -88,11 +88,18 @@ class Benders:
         trials = stabiliser(self, search, start)
         close_gap(search, trials, self.visit, patience=patience, rounds=rounds, name=name)
 
-    def solve_master(self, search: Search) -> Termination:
-        """Without raising the bound, which is for `relax` to do."""
+    def solve_master(
+        self, search: Search, cut_off: Callable[[Search], bool] = lambda search: False
+    ) -> Termination:
+        """Without raising the bound, which is for `relax` to do.
+
+        `cut_off` may add cuts of its own against the master's optimum, and says whether it did.
+        """
         ending = self.master.solve(search.control)
         for _ in range(_MOST_TIGHTENINGS):
-            if ending is not Termination.OPTIMAL or not self.aggregation.tighten(search):
+            if ending is not Termination.OPTIMAL:
+                break
+            if not (self.aggregation.tighten(search) or cut_off(search)):
                 break
             ending = self.master.solve(search.control)
         return ending

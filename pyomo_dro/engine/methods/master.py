@@ -173,7 +173,10 @@ class Master:
 
     @property
     def decision(self) -> Floats:
-        return np.clip(self.point[: self.t], *self.decision_bounds)
+        return self.decision_in(self.point)
+
+    def decision_in(self, point: Floats) -> Floats:
+        return np.clip(point[: self.t], *self.decision_bounds)
 
     @property
     def value(self) -> float:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from itertools import chain
@@ -51,8 +51,8 @@ class Copy:
     Times `lengths`, they are the values of the user's variables.
     """
 
-    def __init__(self, problem: Problem, small: Container[int] = ()) -> None:
-        """The variables at the positions `small` keep their units, however large the data are."""
+    def __init__(self, problem: Problem, small: Bools | None = None) -> None:
+        """The variables that are `small` keep their units, however large the data are."""
         written = stand_alone(problem)
         self.problem, self.written, self.model = problem, written, written.block
         for variable in self.model.component_data_objects(pyo.Var):
@@ -125,16 +125,18 @@ class Copy:
         self._measured: tuple[Floats, Floats] = (np.empty(0), np.empty(0))  # point, weights
         self.largest_objective = math.inf  # that the solver copes with
 
-    def _rescale(self, terms: list[RowTerms], small: Container[int]) -> Floats:
+    def _rescale(self, terms: list[RowTerms], small: Bools | None) -> Floats:
         """Rewrite the copy if its data are very large or small. Returns the variables' units."""
         lengths, length, written = np.ones(len(self.variables)), typical_length(terms), self.written
         swaps = {}
         if length != 1:
             finest = finest_lengths(terms)
             widest = np.maximum(np.abs(self.lower), np.abs(self.upper))
+            if small is not None:
+                widest[small] = 1.0
             for k, variable in enumerate(self.variables):
                 if id(variable) in finest and not self.integer[k]:
-                    largest = 1.0 if k in small else min(widest[k], finest[id(variable)])
+                    largest = min(widest[k], finest[id(variable)])
                     lengths[k] = min(length, rounded_unit([np.clip(largest, 1.0, 1e300)]))
                     swaps[id(variable)] = float(lengths[k]) * variable
                     variable.domain = pyo.Reals
@@ -236,10 +238,9 @@ class Copy:
             for row, relation in zip(rows, relations, strict=True):
                 row.set_value(relation)
 
-    def far_below_their_units(self, point: Floats) -> list[int]:
-        """The positions of the variables that were taken to be large, and are not at this point."""
-        is_small = np.abs(point) < MODERATE[0]
-        return list(np.flatnonzero(self.free & (self.lengths > 1) & is_small).tolist())
+    def far_below_their_units(self, point: Floats) -> Bools:
+        """The variables that were taken to be large, and are not at this point."""
+        return self.free & (self.lengths > 1) & (np.abs(point) < MODERATE[0])
 
     def position_of(self, variable: Variable) -> int:
         return self._positions[id(variable)]

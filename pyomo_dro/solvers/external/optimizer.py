@@ -77,7 +77,6 @@ class ExternalOptimizer:
             copy.largest_objective = 1e5
         self.solver = CheckedSolver(copy, self.driver, convex)
         self._is_linear = linear
-        self._small: set[int] = set()  # variables that large data misjudged, by position
         self.proven = convex or self.driver.conventions.is_global
         self._leave_zero()
 
@@ -148,12 +147,11 @@ class ExternalOptimizer:
         is_doubtful = copy.scale.noise > 0 or search.status != "optimal"
         if self._is_linear or not is_doubtful or search.stopped or (best := search.best) is None:
             return planes
-        if not (small := copy.far_below_their_units(best.x)):
+        if not (small := copy.far_below_their_units(best.x)).any():
             return planes
         logger.info("some variables are far smaller than the data, so they keep their own units")
-        self._small.update(small)
         with building_to_last():
-            self.copy = Copy(self.problem, self._small)
+            self.copy = Copy(self.problem, small | (copy.lengths == 1))
         self.copy.largest_objective = copy.largest_objective
         self.solver = CheckedSolver(self.copy, self.driver, self.solver.is_convex)
         best = replace(best, x=best.x * copy.lengths / self.copy.lengths)

@@ -209,7 +209,7 @@ class IntegerBenders:
     def _settle(self, search: Search, rounded: IntegerPoint) -> float:
         """The best continuous decisions for these integers. Returns a bound on their value."""
         master = self.master
-        x = np.clip(rounded.point[: master.t], *master.decision_bounds)
+        x = master.decision_in(rounded.point)
         key = x[master.integer].tobytes()
         if rounded.level == len(self.levels):
             return self.integer_cuts.settle(search, self.relaxed_optima.get(key, x))

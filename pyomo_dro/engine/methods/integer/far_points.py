@@ -18,7 +18,6 @@ from pyomo_dro.engine.methods.branch_and_cut import IntegerPoint
 from pyomo_dro.engine.methods.search import Search
 
 _STRIDE = 4.0  # from one probe to the next; a point within one of the optimum's size is not far
-_MOST_CUTS = 300  # for one node; rounding could make them go on for ever
 
 
 class FarPoints:
@@ -27,16 +26,11 @@ class FarPoints:
 
     def solve_master(self, search: Search) -> Termination:
         """Until its optimum is near, or is not much worse than the cuts say."""
-        for _ in range(_MOST_CUTS):
-            ending = self.benders.solve_master(search)
-            if ending is not Termination.OPTIMAL or not self._cut_off(search, self.master.decision):
-                return ending
-        return self.benders.solve_master(search)
+        return self.benders.solve_master(search, lambda s: self._cut_off(s, self.master.decision))
 
     def screen(self, search: Search, rounded: IntegerPoint) -> bool:
         """Whether the point has been cut off."""
-        master = self.master
-        return self._cut_off(search, np.clip(rounded.point[: master.t], *master.decision_bounds))
+        return self._cut_off(search, self.master.decision_in(rounded.point))
 
     def _cut_off(self, search: Search, x: Floats) -> bool:
         master, relaxed = self.master, self.relaxed

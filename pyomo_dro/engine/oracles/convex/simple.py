@@ -70,12 +70,12 @@ class ConvexSimpleRecourse:
             y[owner] = np.where(clips, sign * levels[rows], y[owner])
             binding[owner] = np.where(clips, rows[:, None], binding[owner])
         costs = self._costs(y)
-        if ((costs == np.inf) & (np.abs(y) < _ENDLESS) & ~self.unbounded).any():
-            raise CostOverflow(
-                "A recourse variable's cost is infinite, or too large for a float. Tighten the "
-                "bounds of the decisions, or rescale the model."
-            )
         if not (((np.abs(y) < _ENDLESS) & np.isfinite(costs)) | self.unbounded).all():
+            if ((costs == np.inf) & (np.abs(y) < _ENDLESS) & ~self.unbounded).any():
+                raise CostOverflow(
+                    "A recourse variable's cost is infinite, or too large for a float. Tighten the "
+                    "bounds of the decisions, or rescale the model."
+                )
             raise SolverError(
                 "A recourse variable's cost has no finite least value. Give that variable bounds."
             )
